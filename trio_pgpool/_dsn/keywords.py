@@ -121,8 +121,9 @@ def _check_setting_name(name: str) -> None:
         raise ValueError("a connection parameter's name is not made of letters, digits, _ and .")
     letters = re.sub(r"[_.-]", "", name.lower())
     known = {key.replace("_", ""): key for key in (*LIBPQ, *_ALIASES)}
+    known |= {"username": "user", "hostname": "host"}
     # Only a custom setting has a dot; only these real ones resemble a parameter.
-    plausible = "." in name or re.match("tcp_keepalives_|password_encryption$", name)
+    plausible = "." in name or re.match("tcp_keepalives_|wal_|password_encryption$", name)
     if close := difflib.get_close_matches(letters, known, n=1, cutoff=1 if plausible else 0.8):
         raise ValueError(f"unknown connection parameter {name}: did you mean {known[close[0]]}?")
     if not plausible and _SECURITY_WORD.search(letters):

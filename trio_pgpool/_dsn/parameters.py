@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[str, ...]] = {
 }
 _SETTING_VARIABLES = {"PGDATESTYLE": "datestyle", "PGGEQO": "geqo", "PGTZ": "timezone"}
 # What a wrong separator leaves inside another value, as in "host=db;password=x".
-_SWALLOWED = re.compile(r"(?i)(?<![\w.])((ssl)?password|passwd|pwd|ssl|sslmode)\s*=|://.*:.*@")
+_SWALLOWED = re.compile(r"(?i)(?<![\w.])(password|passwd|pwd|ssl\w*)\s*=|://.*:.*@")
 
 
 class Parameters:
