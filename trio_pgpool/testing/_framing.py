@@ -1,0 +1,71 @@
+"""As much of PostgreSQL's wire format as the fault proxy needs. No I/O."""
+
+import enum
+
+LONGEST_PATTERN = 1024
+
+_HEADER = 5  # a type byte, then a length that counts itself
+
+
+class Opening(enum.Enum):
+    """What the first eight bytes from a client ask for."""
+
+    SESSION = enum.auto()
+    CANCEL = enum.auto()
+    ENCRYPTION = enum.auto()  # the server answers with one byte; after "N" the client opens anew
+    DIRECT_TLS = enum.auto()
+
+    @classmethod
+    def of(cls, head: bytes) -> "Opening":
+        if head.startswith(b"\x16"):
+            return cls.DIRECT_TLS
+        codes = {80877102: cls.CANCEL, 80877103: cls.ENCRYPTION, 80877104: cls.ENCRYPTION}
+        return codes.get(int.from_bytes(head[4:8]), cls.SESSION)
+
+
+class ReplySplitter:
+    """Follows a server's messages across reads, without keeping their bodies."""
+
+    def __init__(self) -> None:
+        self._header = b""
+        self._body_left = 0
+
+    def split(self, data: bytes) -> list[tuple[bytes, bool]]:
+        """Cut a read after each ReadyForQuery. Each piece comes with whether one ends it."""
+        pieces = []
+        start = position = 0
+        while position < len(data):
+            if len(self._header) < _HEADER:
+                part = data[position : position + _HEADER - len(self._header)]
+                self._header += part
+                position += len(part)
+                if len(self._header) < _HEADER:
+                    break
+                self._body_left = max(int.from_bytes(self._header[1:]) - 4, 0)
+            step = min(self._body_left, len(data) - position)
+            position += step
+            self._body_left -= step
+            if not self._body_left:
+                if self._header.startswith(b"Z"):
+                    pieces.append((data[start:position], True))
+                    start = position
+                self._header = b""
+        if start < len(data):
+            pieces.append((data[start:], False))
+        return pieces
+
+
+class Window:
+    """A client's latest read, with enough of what came before to find a pattern split over two."""
+
+    def __init__(self) -> None:
+        self._bytes = b""
+        self._old = 0
+
+    def feed(self, data: bytes) -> None:
+        tail = self._bytes[-LONGEST_PATTERN:]
+        self._bytes, self._old = tail + data, len(tail)
+
+    def __contains__(self, pattern: bytes) -> bool:
+        """Whether the pattern ends within the latest read."""
+        return self._bytes.find(pattern, max(self._old - len(pattern) + 1, 0)) >= 0
