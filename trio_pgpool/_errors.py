@@ -1,0 +1,143 @@
+"""The pool's own errors, and the rule for which errors are worth another attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import asyncpg
+import trio
+
+# What a statement raises once a migration has made its cached description wrong.
+STALE_STATEMENT = (
+    asyncpg.InvalidCachedStatementError,
+    asyncpg.OutdatedSchemaCacheError,
+    asyncpg.InvalidSQLStatementNameError,
+)
+_RETRYABLE = (asyncpg.SerializationError, asyncpg.DeadlockDetectedError, *STALE_STATEMENT)
+
+
+class PoolError(Exception):
+    """Base of the pool's own errors. SQL errors arrive as asyncpg's classes instead."""
+
+    retryable: bool = False
+    """Whether the whole transaction may run again, safely and with a chance of success."""
+
+
+class ConnectError(PoolError):
+    """Opening failed. The message names each host and its cause.
+
+    Retryable, unless a host refused the password, the database or the certificate.
+    """
+
+    def __init__(self, message: str, retryable: bool = True) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class PoolTimeout(PoolError):
+    """No connection came free within ``wait_timeout``. Retryable.
+
+    The message says which tasks hold the connections, or why the server is out of reach.
+    """
+
+    retryable = True
+
+
+class PoolOverloaded(PoolError):
+    """``max_waiting`` tasks already wait for a connection. Retryable."""
+
+    retryable = True
+
+
+class PoolDeadlock(PoolError):
+    """Every connection is held by a task that itself waits for another. Retryable."""
+
+    retryable = True
+
+
+class ConnectionLost(PoolError):
+    """The connection broke before COMMIT was sent, or the server stopped being writable.
+
+    Nothing was committed. Retryable.
+    """
+
+    retryable = True
+
+
+class CommitUnknown(PoolError):
+    """COMMIT, or an autocommit statement, was sent and no verdict came back.
+
+    The work may or may not be stored, so it is **not** retryable: look before you repeat it.
+    """
+
+
+class TransactionAborted(PoolError):
+    """The block went on after a failed or cancelled statement, and was rolled back.
+
+    As retryable as its ``__cause__``.
+    """
+
+    def __init__(self, message: str, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class RowCountError(PoolError):
+    """A ``one_row`` statement gave another count, and its batch was rolled back."""
+
+
+class PoolClosed(PoolError, trio.ClosedResourceError):
+    """The pool's ``async with`` block has ended."""
+
+
+class LaneError(PoolError):
+    """The lanes stopped. Each accepted row is in the table once, or in one of the two lists."""
+
+    unwritten: list[tuple[Any, ...]]
+    """Rows that are not in the table. Rows of one key are in the order sent."""
+
+    uncertain: list[tuple[Any, ...]]
+    """Rows whose COMMIT got no answer. They come before the unwritten rows of their key."""
+
+    def __init__(
+        self,
+        message: str,
+        unwritten: Sequence[tuple[Any, ...]] = (),
+        uncertain: Sequence[tuple[Any, ...]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.unwritten = list(unwritten)
+        self.uncertain = list(uncertain)
+
+
+def is_retryable(error: BaseException) -> bool:
+    """May the whole transaction be run again, safely and with a chance of success?
+
+    Answers for the pool's errors and for asyncpg's. An exception group is retryable when
+    everything in it is.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_retryable, error.exceptions))
+    if isinstance(error, PoolError):
+        return error.retryable
+    return isinstance(error, _RETRYABLE)
+
+
+def involves(error: BaseException | None, kind: type[BaseException]) -> bool:
+    """Is this error of that kind, or a group with one in it?"""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(kind) is not None
+    return isinstance(error, kind)
+
+
+def is_only(error: BaseException, kind: type[BaseException]) -> bool:
+    """Is this error of that kind, or a group with nothing else in it?"""
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(kind)[1] is None
+    return isinstance(error, kind)
+
+
+def describe(error: BaseException) -> str:
+    """One line about an error, for a message or a log."""
+    return str(error).partition("\n")[0] or type(error).__name__

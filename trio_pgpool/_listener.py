@@ -1,0 +1,144 @@
+"""Notifications on a supervised connection, with word of any that may have been missed."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from ssl import SSLContext
+from typing import Literal, NamedTuple
+
+import trio
+
+from ._lexer import quote_name
+from ._options import Limits, Password, Server, check_count, make_endpoint
+from ._supervisor import Supervisor
+from ._wire.session import Session
+
+_LONGEST_CHANNEL = 63  # bytes; LISTEN would cut a longer name short without an error
+
+
+class Notification(NamedTuple):
+    """One ``NOTIFY``."""
+
+    channel: str
+    """The channel's name."""
+    payload: str
+    """Empty if the sender gave none."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Notifications may have been missed before this. Those sent from now on will arrive."""
+
+    reason: Literal["reconnect", "overflow"]
+    """The connection was replaced, or the consumer fell a whole buffer behind."""
+
+
+@asynccontextmanager
+async def open_listener(
+    dsn: str,
+    *channels: str,
+    password: Password | None = None,
+    ssl: SSLContext | None = None,
+    buffer: int = 10_000,
+    health_interval: float = 10,
+    grace: float = 5,
+) -> AsyncIterator[trio.abc.ReceiveChannel[Notification | Gap]]:
+    """Listen on a supervised connection of its own. Entry returns once ``LISTEN`` is active.
+
+    Gives a channel of :class:`Notification`, with a :class:`Gap` wherever some may have been
+    missed: after a reconnect, once ``LISTEN`` is active again, and once per overflow.
+
+    Args:
+        dsn: A connection string for the primary itself. A pooler is refused, since it would
+            deliver nothing.
+        channels: Names as ``pg_notify`` takes them: exact, with no quoting.
+        password: As for :func:`open_pool`.
+        ssl: As for :func:`open_pool`.
+        buffer: Notifications to hold for a slow consumer. Past that they are dropped, until the
+            consumer has reached the :class:`Gap`.
+        health_interval: Time between pings, which find a silent connection.
+        grace: The limit on a ping, and on closing.
+
+    Raises:
+        ConnectError: If the first login fails.
+    """
+    if not channels:
+        raise ValueError("channels: name at least one to listen on")
+    listen = "; ".join(f"LISTEN {quote_name(channel)}" for channel in channels)
+    for channel in channels:
+        if len(channel.encode()) > _LONGEST_CHANNEL:
+            raise ValueError(f"channel {channel!r} is longer than {_LONGEST_CHANNEL} bytes")
+    check_count("buffer", buffer)
+    endpoint = make_endpoint(dsn, Server("", password=password, ssl=ssl))
+    limits = Limits(health_interval=health_interval, grace=grace)
+    supervisor = Supervisor("listener", [endpoint], limits)
+    inbox = _Inbox(buffer)
+
+    async def start_listening(session: Session) -> None:
+        if session.pooled:
+            raise ValueError(
+                "this is a pooler, which would deliver no notifications; give open_listener the "
+                "server's own address"
+            )
+        session.engine.on_notification = inbox.notify
+        await session.listen(listen)
+        inbox.listening()
+
+    supervisor.shared.on_session = start_listening
+    try:
+        async with supervisor.running():
+            await supervisor.require_server()
+            yield inbox
+    finally:
+        inbox.close()
+
+
+class _Inbox(trio.abc.ReceiveChannel[Notification | Gap]):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: deque[Notification | Gap] = deque()
+        self._receivers = trio.lowlevel.ParkingLot()
+        self._overflow: Gap | None = None  # until the consumer has received it
+        self._has_listened = False
+        self._closed = False
+
+    def notify(self, channel: str, payload: str) -> None:
+        if self._overflow is None and len(self._items) >= self._capacity:
+            self._overflow = Gap("overflow")
+            self._items.append(self._overflow)
+        self._put(Notification(channel, payload))
+
+    def listening(self) -> None:
+        # An unread Gap at the end already covers this one, and keeps the buffer bounded.
+        if self._has_listened and not (self._items and isinstance(self._items[-1], Gap)):
+            self._put(Gap("reconnect"))
+        self._has_listened = True
+
+    def _put(self, item: Notification | Gap) -> None:
+        if self._overflow is None and not self._closed:
+            self._items.append(item)
+            self._receivers.unpark_all()
+
+    @trio.lowlevel.enable_ki_protection
+    async def receive(self) -> Notification | Gap:
+        await trio.lowlevel.checkpoint()
+        while not self._items:
+            if self._closed:
+                raise trio.ClosedResourceError("the listener has closed")
+            await self._receivers.park()
+        item = self._items.popleft()
+        if item is self._overflow:
+            self._overflow = None
+        return item
+
+    def close(self) -> None:
+        self._closed = True
+        self._items.clear()
+        self._receivers.unpark_all()
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()

@@ -1,0 +1,159 @@
+"""A transaction's claim on a connection, and the line in which claims wait."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Protocol
+
+import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+from ._site import Site
+from ._wire.session import Session
+
+
+class Lender(Protocol):
+    """What a line and a borrower know of a connection."""
+
+    lease: Lease | None
+    site: Site
+    generation: int
+
+
+class Lease:
+    """First a request for a connection, then the loan of it.
+
+    The borrower runs statements itself. For anything that must go on after its cancellation it
+    summons the connection's own task.
+    """
+
+    __slots__ = (
+        "_attended",
+        "_lender_task",
+        "background",
+        "deadline",
+        "lender",
+        "line",
+        "refusal",
+        "returned",
+        "session",
+        "since",
+        "summoned",
+        "task",
+        "waiting",
+    )
+
+    lender: Lender
+    session: Session
+    since: float
+
+    def __init__(self, line: Line, deadline: float, background: bool) -> None:
+        self.task = current_task()
+        self.line = line
+        self.deadline = deadline
+        self.background = background
+        self.waiting = True
+        self.refusal: Exception | None = None
+        self.summoned = False
+        self.returned = False
+        self._lender_task: Task | None = None
+        self._attended: trio.Event | None = None
+
+    def answer(self) -> None:
+        """Wake the borrower, who now has a session or a refusal."""
+        self.waiting = False
+        reschedule(self.task)
+
+    def withdraw(self, _: object = None) -> Abort:
+        self.waiting = False
+        self.line.waiting.pop(self, None)
+        return Abort.SUCCEEDED
+
+    # The borrower's side.
+
+    def summon(self) -> None:
+        self.summoned = True
+        if (task := self._lender_task) is not None:
+            self._lender_task = None
+            reschedule(task)
+
+    def give_back(self) -> None:
+        self.returned = True
+        self.summon()
+
+    async def attended(self) -> None:
+        """Until the connection's task has dealt with every summons, which takes at most `grace`."""
+        while self.summoned and self.session.link.broken is None:
+            self._attended = self._attended or trio.Event()
+            await self._attended.wait()
+
+    # The side of the connection's task.
+
+    async def summons(self) -> None:
+        if not self.summoned:
+            self._lender_task = current_task()
+            await wait_task_rescheduled(self._stop_waiting)
+
+    def _stop_waiting(self, _: object) -> Abort:
+        self._lender_task = None
+        return Abort.SUCCEEDED
+
+    def dealt_with(self) -> None:
+        self.summoned = False
+        if self._attended is not None:
+            self._attended.set()
+            self._attended = None
+
+
+class Line:
+    """Idle connections park on an unbuffered channel; requests that find none wait in order.
+
+    They wait here rather than in the channel's `send`, so that one task can time them all out
+    and no request pays for a cancel scope.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: OrderedDict[Lease, None] = OrderedDict()
+        self.lenders: list[Lender] = []
+        self._send, self._receive = trio.open_memory_channel[Lease](0)
+        self._parked = 0
+
+    def hand_over(self, lease: Lease) -> bool:
+        """Give the request to an idle connection, if there is one."""
+        if self._parked:
+            try:
+                self._send.send_nowait(lease)
+            except trio.WouldBlock:  # they have been woken, and have yet to run
+                return False
+            return True
+        return False
+
+    def rejoin(self, leases: list[Lease]) -> None:
+        """Take in requests that have waited elsewhere, each at the place that its age earns."""
+        everyone = sorted([*leases, *self.waiting], key=lambda lease: lease.deadline)
+        self.waiting.clear()
+        for lease in everyone:
+            lease.line = self
+            if lease.waiting and not self.hand_over(lease):
+                self.waiting[lease] = None
+
+    async def park(self) -> Lease:
+        self._parked += 1
+        try:
+            return await self._receive.receive()
+        finally:
+            self._parked -= 1
+
+    def is_deadlocked(self, stuck: tuple[Line, ...] = ()) -> bool:
+        """Is every connection held by a task that waits in a line as stuck as this one?"""
+        stuck = (*stuck, self)
+        for lender in self.lenders:
+            held = lender.lease
+            if held is None or held.returned:
+                return False
+            wanted = held.task.custom_sleep_data
+            if type(wanted) is not Lease or wanted not in wanted.line.waiting:
+                return False
+            if wanted.line not in stuck and not wanted.line.is_deadlocked(stuck):
+                return False
+        return True

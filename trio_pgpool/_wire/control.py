@@ -1,0 +1,112 @@
+"""The bytes of our own commands: BEGIN, settings, COMMIT and the reset. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .._sql import Verdict
+from .._terms import Terms
+from . import messages
+from .messages import SYNC
+
+# Phrased to return no row, so that asyncpg can pass over its reply.
+_SET_LOCAL = "SELECT WHERE pg_catalog.set_config($1, $2, true) IS NULL"
+_SET_SESSION = "SELECT WHERE pg_catalog.set_config($1, $2, false) IS NULL"
+
+# Each command with its tag. In a transaction of its own, so that no default left by the user can
+# block it, and so that a pooler keeps the session for us to close if it fails. Unlike DISCARD
+# ALL, it keeps prepared statements.
+_RESET = {
+    "BEGIN ISOLATION LEVEL READ COMMITTED": "BEGIN",
+    "RESET ALL": "RESET",
+    "SET SESSION AUTHORIZATION DEFAULT": "SET",
+    "CLOSE ALL": "CLOSE CURSOR ALL",
+    "UNLISTEN *": "UNLISTEN",
+    "SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL": "SELECT 0",
+    "DISCARD TEMP": "DISCARD TEMP",
+    "DISCARD SEQUENCES": "DISCARD SEQUENCES",
+}
+
+COMMIT = messages.command("COMMIT") + SYNC
+ROLLBACK = messages.command("ROLLBACK") + SYNC
+COMMITTED = messages.command_complete("COMMIT")
+USUAL_COMMIT_REPLY = messages.PARSE_COMPLETE + messages.BIND_COMPLETE + COMMITTED + messages.READY
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a session was like at login, which is what a reset returns it to."""
+
+    pooled: bool
+    writable: bool
+    isolation: str
+    has_role: bool
+    # A pooler applies these with SET, so RESET ALL would lose them.
+    pooler_parameters: Mapping[str, str]
+
+
+class Control:
+    """On a direct connection the commands of every transaction are prepared once, at login."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        reset = dict(_RESET)
+        if baseline.has_role:
+            reset["RESET ROLE"] = "RESET"  # older servers drop it with the authorization
+        commands = () if baseline.pooled else ("BEGIN", _SET_LOCAL, "COMMIT", *reset)
+        self._names = {sql: f"trio_pgpool_{number}" for number, sql in enumerate(commands)}
+        self.preparation = b"".join(messages.parse(*item) for item in self._names.items())
+        self._plain_begin = self._run("BEGIN")
+        self._set_local = messages.binder(self._names.get(_SET_LOCAL, ""), _SET_LOCAL)
+
+        restore = self._restore(baseline.pooler_parameters)
+        self.reset = b"".join(map(self._run, reset)) + restore + self._run("COMMIT") + SYNC
+        self.usual_reset_reply = b""
+        if not baseline.pooled:
+            tags = map(messages.command_complete, [*reset.values(), "COMMIT"])
+            replies = (messages.BIND_COMPLETE + tag for tag in tags)
+            self.usual_reset_reply = b"".join(replies) + messages.READY
+        # For after the user's own PREPARE or DEALLOCATE, when our names may be gone or taken.
+        self.full_reset = (
+            b"".join(map(messages.command, [*reset, "DEALLOCATE ALL"]))
+            + restore
+            + messages.command("COMMIT")
+            + self.preparation
+            + SYNC
+        )
+
+    def opening(self, terms: Terms, first: Verdict) -> bytes:
+        """BEGIN and the settings. With no Sync, so that a failure skips the first statement."""
+        begin = self._plain_begin if terms.begin == "BEGIN" else messages.command(terms.begin)
+        if first.before_snapshot and terms.settings and self._snapshot_matters(terms, first):
+            # set_config takes the snapshot, too early for LOCK TABLE or SET TRANSACTION. So set
+            # the values for the session, and chain to a fresh transaction with the same modes.
+            return begin + self.session_settings(terms) + messages.command("COMMIT AND CHAIN")
+        for name, value in terms.settings.items():
+            begin += self._set_local(name, value)
+        return begin
+
+    @staticmethod
+    def session_settings(terms: Terms) -> bytes:
+        return b"".join(messages.command(_SET_SESSION, *item) for item in terms.settings.items())
+
+    def _snapshot_matters(self, terms: Terms, first: Verdict) -> bool:
+        isolation = terms.isolation or self._baseline.isolation
+        return first.sets_transaction or not isolation.endswith("committed")
+
+    def _run(self, sql: str) -> bytes:
+        return messages.bind(self._names[sql]) if sql in self._names else messages.command(sql)
+
+    @staticmethod
+    def _restore(parameters: Mapping[str, str]) -> bytes:
+        if not parameters:
+            return b""
+        calls = (
+            f"pg_catalog.set_config(${number}, ${number + 1}, false)"
+            for number in range(1, 2 * len(parameters), 2)
+        )
+        values = (text for item in parameters.items() for text in item)
+        # The encoding first: the other values are read in it.
+        encoding = messages.command("SET client_encoding = 'UTF8'")
+        return encoding + messages.command("SELECT " + ", ".join(calls), *values)

@@ -1,0 +1,143 @@
+"""COPY in both directions, with back-pressure."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import asyncpg
+
+from .._lexer import fill_parameters, quote_names, quote_text
+from .._rows import Row
+from . import messages
+from .engine import COPY_HEADER, COPY_TRAILER, Prepared
+from .framing import Exchange
+from .session import Session
+
+_PIECE = 256 * 1024
+
+
+def format_options(options: Mapping[str, Any]) -> str:
+    """The option list of a COPY, from asyncpg's keyword arguments."""
+    parts = []
+    for name, value in options.items():
+        if value is None or (value is False and name.startswith("force_")):
+            continue
+        if name.startswith("force_"):
+            value = "*" if value is True else f"({quote_names(value)})"
+        elif not isinstance(value, bool):
+            value = quote_text(str(value))
+        parts.append(f"{name.upper()} {value}")
+    return f"({', '.join(parts)})" if parts else ""
+
+
+async def inline_arguments(session: Session, sql: str, args: Sequence[Any]) -> str:
+    """COPY takes no parameters, so have the server turn each argument into a typed literal."""
+    oids = session.engine.parameter_types(await session.prepare(sql, None, keep=False))
+    if len(oids) != len(args):
+        raise asyncpg.InterfaceError(f"the query takes {len(oids)} arguments, not {len(args)}")
+    naming = "SELECT pg_catalog.format_type(pg_catalog.unnest($1::pg_catalog.oid[]), -1)"
+    types = [row[0] for row in (await session.fetch(naming, (oids,), 0, None))[0]]
+    quoting = ", ".join(
+        f"pg_catalog.format('%L', ${number}::{name})" for number, name in enumerate(types, 1)
+    )
+    (quoted,), _, _ = await session.fetch(f"SELECT {quoting}", args, 0, None)
+    literals = [f"({text}::{name})" for text, name in zip(quoted, types, strict=True)]
+    return fill_parameters(sql, literals, session.standard_strings)
+
+
+async def _start(session: Session, sql: str, keep: bytes) -> Exchange:
+    if session.admit(sql, streaming=True).statements != 1:
+        raise ValueError("a COPY takes one statement, not a script")
+    await session.catch_up()
+    exchange = Exchange(keep=keep, interruptible=True)
+    exchange.wake_early = True
+    session.link.send(messages.query(sql), exchange)
+    session.executions += 1
+    return exchange
+
+
+async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitable[object]]) -> str:
+    link = session.link
+    exchange = await _start(session, sql, b"d")
+    try:
+        while exchange.kept or not exchange.done:
+            if not exchange.kept:
+                await link.wait(exchange)
+                continue
+            data = b"".join([whole[5:] for whole in exchange.kept])
+            exchange.kept.clear()
+            link.pause(True)
+            await write(data)
+            link.pause(False)
+    finally:
+        exchange.keep = b""
+        link.pause(False)
+    return messages.read_tag(link.check(exchange, sql).tag)
+
+
+async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:
+    """If this raises half-way, `Session.recover` ends the COPY."""
+    link = session.link
+    exchange = await _start(session, sql, b"G")
+    session.copying_in = True
+    await link.wait(exchange)
+    if not exchange.done:
+        async for data in source:
+            view = memoryview(data).cast("B")
+            for start in range(0, len(view) or 1, _PIECE):
+                if not exchange.done:  # the server may refuse a row early
+                    link.send(messages.message(b"d", bytes(view[start : start + _PIECE])))
+                    await link.drain()
+            view.release()
+            if exchange.done:
+                break
+    if not exchange.done:
+        link.send(messages.COPY_DONE)
+    session.copying_in = False
+    await link.wait(exchange)
+    return messages.read_tag(link.check(exchange, sql).tag)
+
+
+async def describe_columns(session: Session, table: str, columns: str) -> Prepared:
+    """Never cached: the server cannot tell binary data of a column's former type from garbage."""
+    described = await session.prepare(f"SELECT {columns} FROM {table}", None, keep=False)
+    try:
+        session.engine.encode_copy(described, [])
+    except asyncpg.InternalClientError as error:
+        raise asyncpg.UnsupportedClientFeatureError(
+            f"a binary COPY into {table} needs a binary codec for each column: {error}"
+        ) from None
+    return described
+
+
+class BinaryRows:
+    """Encodes rows a little at a time, so that other tasks never wait long."""
+
+    def __init__(
+        self, session: Session, columns: Prepared, take: Callable[[int], Awaitable[list[Row]]]
+    ) -> None:
+        self._engine = session.engine
+        self._link = session.link
+        self._columns = columns
+        self._take = take
+        self._count = 32
+        self._header = COPY_HEADER
+        self._finished = False
+
+    def __aiter__(self) -> BinaryRows:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._finished:
+            raise StopAsyncIteration
+        header, self._header = self._header, b""
+        rows = await self._take(self._count)
+        if self._link.broken is not None:
+            raise self._link.error()
+        if not rows:
+            self._finished = True
+            return header + COPY_TRAILER
+        data = self._engine.encode_copy(self._columns, rows)
+        self._count = max(1, min(1000, len(rows) * 64 * 1024 // len(data)))
+        return header + data

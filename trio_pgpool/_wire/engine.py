@@ -1,0 +1,205 @@
+"""asyncpg as an encoder and decoder that owns no socket and no event loop.
+
+asyncpg writes a request to its transport, then awaits a future from its loop. We supply both.
+The transport only collects bytes. Awaiting the future runs `Engine.round_trip` in the same Trio
+task, which may send the bytes with our own around them, or feed asyncpg a made-up reply when
+all that we wanted was the encoding. So no asyncio code is on the path of a statement.
+
+This is the only module that uses asyncpg's private names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from typing import Any, TypeAlias, cast
+
+import asyncpg
+from asyncpg.protocol import protocol as asyncpg_protocol
+
+from .._rows import Row
+from . import messages
+
+Prepared: TypeAlias = Any  # asyncpg's PreparedStatementState
+Notice: TypeAlias = asyncpg.PostgresLogMessage
+
+_NO_TIMEOUT = asyncpg_protocol.NO_TIMEOUT
+COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+COPY_TRAILER = b"\xff\xff"
+_COPY_REPLY = messages.message(b"G") + messages.command_complete("COPY") + messages.READY
+
+
+class Reply:
+    """The part of a future that asyncpg uses."""
+
+    __slots__ = ("_engine", "error", "finished", "value")
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.finished = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self._engine.round_trip(self).__await__()
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def set_result(self, value: object) -> None:
+        self.finished, self.value = True, value
+
+    def set_exception(self, error: BaseException) -> None:
+        self.finished, self.error = True, error
+
+    def done(self) -> bool:
+        return self.finished
+
+    def cancelled(self) -> bool:
+        return False  # we abandon an operation and send our own cancel request
+
+    def add_done_callback(self, callback: object) -> None:
+        """asyncpg's callbacks only serve its timeouts and its cancellation."""
+
+
+class _Connection(asyncpg.Connection):
+    """Hands notices and notifications straight over, without a turn of an event loop."""
+
+    _loop: Engine
+
+    def _process_log_message(self, fields: dict[str, str], last_query: str | None) -> None:
+        if (notices := self._loop.notices) is not None:
+            notices.append(cast(Notice, Notice.new(fields, query=last_query)))
+
+    def _process_notification(self, pid: int, channel: str, payload: str) -> None:
+        self._loop.on_notification(channel, payload)
+
+    def __del__(self) -> None:
+        """The socket is not asyncpg's to close or warn about."""
+
+
+class Engine:
+    """One asyncpg connection. It is also that connection's loop and transport."""
+
+    connection_class = _Connection
+
+    def __init__(self) -> None:
+        self.connection: Any = None
+        self.protocol: Any = None
+        self.output: list[memoryview] = []
+        self.write = self.output.append
+        self.reply = Reply(self)
+        self.notices: list[Notice] | None = None
+        self.on_notification: Callable[[str, str], object] = lambda channel, payload: None
+        self.on_abort: Callable[[], object] = lambda: None
+        self.round_trip: Callable[[Reply], Awaitable[Any]] = self._answer_offline
+        self._made_up = b""
+
+    # What asyncpg asks of a loop and a transport.
+
+    def create_future(self) -> Reply:
+        self.reply = Reply(self)
+        return self.reply
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_extra_info(self, name: str) -> None:
+        return None
+
+    def abort(self) -> None:
+        self.on_abort()
+
+    close = abort
+
+    # What we ask of asyncpg.
+
+    def attach(self, protocol: Any) -> None:
+        self.protocol = protocol
+        protocol._request_cancel = lambda: None
+        self.feed: Callable[[bytes], None] = protocol.data_received
+        self.feed(messages.message(b"S", b"default_transaction_read_only\0off\0"))  # if untold
+        # A parameter as the server last reported it.
+        self.reported: Callable[[str], str] = protocol.get_settings().__getattr__
+        protocol.connection_made(self)
+
+    def take_output(self) -> bytes:
+        output = b"".join(self.output)
+        self.output.clear()
+        return output
+
+    def last_words(self) -> BaseException | None:
+        """The FATAL that asyncpg was fed just before the socket closed, if there was one."""
+        if self.connection is None or self.reply.finished:
+            return None
+        self.protocol.connection_lost(None)
+        return self.reply.error and self.reply.error.__cause__
+
+    def prepare(self, sql: str, name: str, record_class: type | None) -> Awaitable[Prepared]:
+        """An unnamed statement is parsed again with each execution."""
+        return self.connection._get_statement(  # type: ignore[no-any-return]
+            sql, None, named=name, use_cache=False, record_class=record_class
+        )
+
+    def execute(
+        self, statement: Prepared, args: Sequence[Any], limit: int
+    ) -> Coroutine[Any, Any, tuple[list[Any], bytes | None, bool]]:
+        """Gives the rows, the tag, and whether the statement ran to its end."""
+        return self.protocol.bind_execute(  # type: ignore[no-any-return]
+            statement, args, "", limit, True, _NO_TIMEOUT
+        )
+
+    def encode(self, statement: Prepared, args: Sequence[Any]) -> tuple[bytes, bytes]:
+        """The Parse that an unnamed statement needs, and the Bind and Execute."""
+        self._offline(self.execute(statement, args, 0), messages.READY)
+        request = bytes(self.output.pop()[: -len(messages.SYNC)])
+        return self.take_output(), request
+
+    def decode(self, statement: Prepared, count: int, reply: bytes) -> tuple[list[Any], str]:
+        """The rows and tag in a reply to a statement with `count` parameters."""
+        try:
+            operation = self.execute(statement, (None,) * count, 0)
+            rows, tag, _ = self._offline(operation, reply + messages.READY)
+        finally:
+            self.output.clear()
+        return rows, (tag or b"").decode()
+
+    def encode_copy(self, columns: Prepared, rows: list[Row]) -> bytes:
+        """Rows in COPY's binary format, for the columns that a statement returns."""
+        try:
+            operation = self.protocol.copy_in("", None, None, rows, columns, _NO_TIMEOUT)
+            self._offline(operation, _COPY_REPLY)
+            data = b"".join(copy_data[5:] for copy_data in self.output[1:-1])
+        finally:
+            self.output.clear()
+            if not self.reply.finished:  # a value was refused, and asyncpg awaits the server
+                self.feed(_COPY_REPLY)
+        return data[len(COPY_HEADER) : -len(COPY_TRAILER)]
+
+    def forget_types(self) -> None:
+        self.connection._drop_local_type_cache()
+
+    @staticmethod
+    def parameter_types(statement: Prepared) -> list[int]:
+        return [parameter.oid for parameter in statement._get_parameters()]
+
+    @staticmethod
+    def columns(statement: Prepared) -> tuple[asyncpg.types.Attribute, ...]:
+        return statement._get_attributes()  # type: ignore[no-any-return]
+
+    def _offline(self, operation: Coroutine[Any, Any, Any], made_up_reply: bytes) -> Any:
+        online, self.round_trip = self.round_trip, self._answer_offline
+        self._made_up = made_up_reply
+        try:
+            operation.send(None)
+        except StopIteration as finished:
+            return finished.value
+        finally:
+            self.round_trip, self._made_up = online, b""
+        raise AssertionError("asyncpg waited for something other than its reply")
+
+    async def _answer_offline(self, reply: Reply) -> Any:
+        if not reply.finished:
+            self.feed(self._made_up)
+        return reply.result()

@@ -1,0 +1,74 @@
+"""Asks a session what its server is, which also shows that it still answers."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+import asyncpg
+
+from . import messages
+from .framing import Exchange
+from .link import Link
+
+_FACTS = messages.query(
+    "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),"
+    " pg_catalog.current_setting('transaction_read_only'),"
+    " pg_catalog.current_setting('transaction_isolation'),"
+    " pg_catalog.current_setting('role'),"
+    " extract(epoch FROM pg_catalog.now()),"
+    " extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
+)
+# The two times rule out another server, and a later session that was given the same pid.
+_END_SESSION = (
+    "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity"
+    " WHERE pid = $1 AND extract(epoch FROM backend_start) <= $2"
+    " AND extract(epoch FROM pg_catalog.pg_postmaster_start_time()) = $3"
+)
+
+
+@dataclass(frozen=True)
+class Facts:
+    pid: str
+    behind_pooler: bool
+    standby: bool
+    read_only: bool
+    isolation: str
+    has_role: bool
+    read_at: str
+    server_started_at: str
+
+    def mismatch(self, session_attrs: str) -> str | None:
+        """Why this is not what target_session_attrs asks for, if it is not."""
+        if session_attrs in ("read-write", "primary") and self.standby:
+            return "it is a standby; to read from one, use Server(dsn, replica=True)"
+        if session_attrs == "read-write" and self.read_only:
+            return "it is read-only; if that is meant, set target_session_attrs=any"
+        if session_attrs == "read-only" and not self.read_only:
+            return "it is writable, and target_session_attrs is read-only"
+        if session_attrs == "standby" and not self.standby:
+            return "it is a primary, and target_session_attrs is standby"
+        return None
+
+
+async def read_facts(link: Link) -> Facts:
+    exchange = await link.ask(_FACTS, Exchange(keep=b"D"))
+    pid, standby, read_only, isolation, role, now, started = messages.read_text_row(*exchange.kept)
+    return Facts(
+        pid=pid,
+        # A pooler makes up the key that it gives its clients.
+        behind_pooler=int(pid) != int.from_bytes(link.cancel_key[:4]),
+        standby=standby == "t",
+        read_only=read_only == "on",
+        isolation=isolation,
+        has_role=role != "none",
+        read_at=now,
+        server_started_at=started,
+    )
+
+
+async def end_stray_session(link: Link, stray: Facts) -> None:
+    """End an earlier session of ours that the server may not know to be dead, and its locks."""
+    request = messages.command(_END_SESSION, stray.pid, stray.read_at, stray.server_started_at)
+    with contextlib.suppress(asyncpg.PostgresError):  # not every role may look or signal
+        await link.ask(request + messages.SYNC, Exchange())

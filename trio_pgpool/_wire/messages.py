@@ -1,0 +1,102 @@
+"""The few protocol messages that we build and read ourselves. No I/O."""
+
+import struct
+from collections.abc import Callable
+
+import asyncpg
+
+int32 = struct.Struct("!i").pack
+
+
+def message(kind: bytes, body: bytes = b"") -> bytes:
+    return kind + int32(len(body) + 4) + body
+
+
+SYNC = message(b"S")
+FLUSH = message(b"H")
+EXECUTE = message(b"E", b"\0" + int32(0))
+COPY_DONE = message(b"c")
+COPY_FAIL = message(b"f", b"the client gave up\0")
+TERMINATE = message(b"X")
+SSL_REQUEST = int32(8) + int32(80877103)
+
+PARSE_COMPLETE = message(b"1")
+BIND_COMPLETE = message(b"2")
+NO_DATA = message(b"n")
+READY = message(b"Z", b"I")
+
+# The status in ReadyForQuery.
+IDLE, IN_TRANSACTION, FAILED = b"ITE"
+
+
+def query(sql: str) -> bytes:
+    return message(b"Q", sql.encode() + b"\0")
+
+
+def parse(sql: str, name: str = "") -> bytes:
+    return message(b"P", f"{name}\0{sql}\0\0\0".encode())
+
+
+def bind(name: str, *values: str) -> bytes:
+    """Bind text values to a prepared statement, and execute it."""
+    body = f"\0{name}\0\0\0".encode() + len(values).to_bytes(2)
+    for value in map(str.encode, values):
+        body += int32(len(value)) + value
+    return message(b"B", body + b"\0\0") + EXECUTE
+
+
+def binder(name: str, sql: str) -> Callable[[str, str], bytes]:
+    """A quick `bind` for a statement with two parameters; it also parses an unnamed one."""
+    start = (b"" if name else parse(sql)) + b"B"
+    head = f"\0{name}\0\0\0\0\2".encode()
+    end = b"\0\0" + EXECUTE
+    fixed_length = len(head) + 14
+
+    def bind_two(first: str, second: str) -> bytes:
+        one, two = first.encode(), second.encode()
+        length = int32(fixed_length + len(one) + len(two))
+        return b"".join((start, length, head, int32(len(one)), one, int32(len(two)), two, end))
+
+    return bind_two
+
+
+def command(sql: str, *values: str) -> bytes:
+    """Run one unnamed statement. After an error the server skips all up to the next Sync."""
+    return parse(sql) + bind("", *values)
+
+
+def close_statement(name: str) -> bytes:
+    return message(b"C", f"S{name}\0".encode())
+
+
+def close_portal(name: str) -> bytes:
+    return message(b"C", f"P{name}\0".encode())
+
+
+def cancel_request(key: bytes) -> bytes:
+    return int32(len(key) + 8) + int32(80877102) + key
+
+
+def command_complete(tag: str) -> bytes:
+    return message(b"C", tag.encode() + b"\0")
+
+
+def read_tag(whole: bytes) -> str:
+    """The tag of a CommandComplete; an EmptyQueryResponse has an empty one."""
+    return whole[5:-1].decode()
+
+
+def read_error(whole: bytes, sql: str | None = None) -> asyncpg.PostgresError:
+    # Before login the server answers in its own encoding.
+    parts = whole[5:].decode(errors="replace").split("\0")
+    return asyncpg.PostgresError.new({part[0]: part[1:] for part in parts if part}, query=sql)
+
+
+def read_text_row(whole: bytes) -> list[str]:
+    """The values of a DataRow in text format; NULL reads as empty."""
+    values, position = [], 7
+    while position < len(whole):
+        length = max(0, int.from_bytes(whole[position : position + 4], signed=True))
+        position += 4 + length
+        values.append(whole[position - length : position].decode())
+    return values

@@ -1,0 +1,109 @@
+"""Many executions in few round trips: `executemany` and batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import asyncpg
+
+from . import messages
+from .engine import Notice, Prepared
+from .framing import Exchange
+from .session import Session
+from .statements import raise_if_stale
+
+# A request is sent once it reaches either size: this bounds memory, and the time that other
+# tasks wait while we encode.
+_MOST_BYTES = 256 * 1024
+_MOST_EXECUTIONS = 500
+
+_ENDS_A_RESULT = b"CI"
+_START = messages.close_portal("")  # its reply marks where the replies to the lead end
+_STARTED = messages.message(b"3")
+
+OnResult: TypeAlias = Callable[[list[Any], str, list[Notice]], None]
+
+
+class Pipeline:
+    """Executions that share one Sync, so that the server skips all those after a failed one."""
+
+    def __init__(self, session: Session, on_result: OnResult | None) -> None:
+        self._session = session
+        self._on_result = on_result
+        self._request = bytearray()
+        self._queued: list[tuple[Prepared, int]] = []
+        self._reused: set[Prepared] = set()
+
+    async def add(self, sql: str, args: Sequence[Any], record_class: type | None) -> Prepared:
+        session = self._session
+        if self._is_full():
+            await self.flush()
+        statement = session.cached(sql, record_class)
+        if statement is not None:
+            try:
+                self._queue(statement, args)
+            except asyncpg.DataError:
+                pass  # perhaps the argument misfits only the types from before a migration
+            else:
+                self._reused.add(statement)
+                return statement
+        await self.flush()  # the statement may depend on those before it
+        statement = await session.prepare(sql, record_class)
+        self._queue(statement, args)
+        return statement
+
+    async def repeat(self, statement: Prepared, args: Sequence[Any]) -> None:
+        if self._is_full():
+            await self.flush()
+        self._queue(statement, args)
+
+    async def flush(self) -> None:
+        queued, self._queued = self._queued, []
+        if not queued:
+            return
+        session = self._session
+        request = session.take_lead() + _START + self._request + messages.SYNC
+        self._request.clear()
+        exchange = Exchange(keep=b"3CIDN" if self._on_result else b"3CI", interruptible=True)
+        session.link.send(request, exchange)
+        session.executions += 1
+        await session.link.wait(exchange)
+        finished = self._deliver(exchange.kept, queued)
+        if exchange.error and finished < len(queued) and exchange.status:
+            statement = queued[finished][0]
+            error = messages.read_error(exchange.error, statement.query)
+            if statement in self._reused:
+                raise_if_stale(error)
+            raise error
+        session.link.check(exchange)
+
+    def _is_full(self) -> bool:
+        return len(self._queued) >= _MOST_EXECUTIONS or len(self._request) >= _MOST_BYTES
+
+    def _queue(self, statement: Prepared, args: Sequence[Any]) -> None:
+        parse, execute = self._session.engine.encode(statement, args)
+        if not (self._queued and self._queued[-1][0] is statement):
+            self._request += parse
+        self._request += execute
+        self._queued.append((statement, len(args)))
+
+    def _deliver(self, kept: list[bytes], queued: list[tuple[Prepared, int]]) -> int:
+        """Hand over the result of each execution that finished, and count them."""
+        engine = self._session.engine
+        start = max((at + 1 for at, whole in enumerate(kept) if whole == _STARTED), default=0)
+        finished = 0
+        if not start or self._session.link.broken is not None:
+            return finished
+        for position in range(start, len(kept)):
+            if kept[position][0] not in _ENDS_A_RESULT:
+                continue
+            if self._on_result is not None:
+                earlier = len(engine.notices or ())
+                rows, tag = engine.decode(*queued[finished], b"".join(kept[start : position + 1]))
+                self._on_result(rows, tag, (engine.notices or [])[earlier:])
+            start, finished = position + 1, finished + 1
+        for whole in kept[start:]:
+            if whole.startswith(b"N"):  # from the execution that failed
+                engine.feed(whole)
+        return finished

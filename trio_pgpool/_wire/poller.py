@@ -1,0 +1,46 @@
+"""One task that watches all of a supervisor's sockets, whether idle or busy."""
+
+from __future__ import annotations
+
+import selectors
+import socket
+from typing import NoReturn, Protocol
+
+import trio
+
+
+class Watched(Protocol):
+    def read(self) -> None: ...
+    def flush(self) -> None: ...
+
+
+class Poller:
+    """Trio waits on our selector, so a turn costs one task switch however many replies came.
+
+    A reader task per socket would pay that switch, and a system call, for every reply.
+    """
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+
+    def watch(self, sock: socket.socket, owner: Watched, *, read: bool, write: bool) -> None:
+        if sock in self._selector.get_map():
+            self._selector.unregister(sock)
+        if events := selectors.EVENT_READ * read | selectors.EVENT_WRITE * write:
+            self._selector.register(sock, events, owner)
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> NoReturn:
+        descriptor = self._selector.fileno()
+        select = self._selector.select
+        while True:
+            await trio.lowlevel.wait_readable(descriptor)
+            for key, events in select(0):
+                if events & selectors.EVENT_READ:
+                    key.data.read()
+                if events & selectors.EVENT_WRITE:
+                    key.data.flush()
+
+    def close(self) -> None:
+        trio.lowlevel.notify_closing(self._selector.fileno())
+        self._selector.close()
