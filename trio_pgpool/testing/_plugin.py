@@ -1,0 +1,172 @@
+"""The pytest plugin."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import traceback
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from typing import Any
+
+import pytest
+import trio
+
+import trio_pgpool
+
+from .._dsn import replace_dsn
+from ._address import HiddenDsn
+from ._proxy import FaultProxy, open_fault_proxy
+from ._run import RemoteRun, Run, administer, drop_database
+from ._server import PostgresServer
+
+Migrate = Callable[[str], object]
+
+_RUN = pytest.StashKey[Run | RemoteRun]()
+_ORIGINS = pytest.StashKey[dict[int, str]]()
+_CHANNEL = "trio_pgpool_channel"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = "make test databases on this PostgreSQL server, not on a throwaway one"
+    parser.getgroup("trio_pgpool").addoption("--pg-dsn", metavar="DSN", help=text)
+    parser.addini("pg_dsn", text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_ORIGINS] = {}
+    if channel := getattr(config, "workerinput", {}).get(_CHANNEL):
+        config.stash[_RUN] = RemoteRun(channel)
+    else:
+        config.stash[_RUN] = run = Run()
+        config.add_cleanup(run.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput[_CHANNEL] = channel = node.gateway.newchannel()
+    node.config.stash[_RUN].serve(channel, node.gateway.id)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef: Any, request: Any) -> Generator[None, object, object]:
+    """Note where each pg_migrate value comes from, which names it alike in every worker."""
+    value = yield
+    if fixturedef.argname == "pg_migrate":
+        code = inspect.unwrap(fixturedef.func).__code__
+        origin = f"{code.co_filename}:{code.co_firstlineno}:{request.param_index}"
+        request.config.stash[_ORIGINS][id(value)] = "" if value is None else origin
+    return value
+
+
+def _trio_fixture(function: Callable[..., AsyncIterator[Any]]) -> Any:
+    # What pytest_trio.trio_fixture does, without importing it: runs that lack it load us too.
+    function._force_trio_fixture = True  # type: ignore[attr-defined]
+    return pytest.fixture(function)
+
+
+@pytest.fixture(scope="session")
+def pg_server(pytestconfig: pytest.Config) -> PostgresServer:
+    """The run's throwaway server, which pytest-xdist's workers share."""
+    return pytestconfig.stash[_RUN].server()
+
+
+@pytest.fixture(scope="session")
+def pg_admin_dsn(request: pytest.FixtureRequest) -> str:
+    """The DSN by which test databases are made: --pg-dsn, the ini's pg_dsn, or pg_server's."""
+    config = request.config
+    return HiddenDsn(
+        config.getoption("pg_dsn")
+        or config.getini("pg_dsn")
+        or request.getfixturevalue("pg_server").dsn
+    )
+
+
+@pytest.fixture(scope="session")
+def pg_migrate() -> Migrate | None:
+    """Override this to return a function, sync or Trio-async, that fills the database at a DSN."""
+    return None
+
+
+@pytest.fixture
+def _pg_template(pytestconfig: pytest.Config, pg_admin_dsn: str, pg_migrate: Migrate | None) -> str:
+    # Not of session scope, or the first test's pg_migrate would serve folders with their own.
+    origin = pytestconfig.stash[_ORIGINS][id(pg_migrate)]
+    key = hashlib.sha256(f"{origin} {pg_admin_dsn}".encode()).hexdigest()
+    name, error = _get_template(pytestconfig, key, HiddenDsn(pg_admin_dsn), pg_migrate)
+    if name is None:
+        pytest.fail(f"could not prepare the template database:\n{error}", pytrace=False)
+    return name
+
+
+@pytest.fixture
+def pg_dsn(pytestconfig: pytest.Config, pg_admin_dsn: str, _pg_template: str) -> Iterator[str]:
+    """The DSN of this test's own database, a copy of the one that pg_migrate filled."""
+    run, admin = pytestconfig.stash[_RUN], HiddenDsn(pg_admin_dsn)
+    name = run.name_database(admin)
+    administer(admin, f'create database "{name}" template "{_pg_template}"')
+    yield HiddenDsn(replace_dsn(admin, dbname=name))
+    drop_database(admin, name)
+    run.forget_database(name)
+
+
+@pytest.fixture
+def pg_pool_options() -> dict[str, Any]:
+    """Override this to give pg_pool options for open_pool."""
+    return {}
+
+
+@_trio_fixture
+async def pg_pool(pg_dsn: str, pg_pool_options: dict[str, Any]) -> AsyncIterator[trio_pgpool.Pool]:
+    """A pool on this test's database."""
+    async with trio_pgpool.open_pool(pg_dsn, **pg_pool_options) as pool:
+        yield pool
+
+
+@_trio_fixture
+async def pg_proxy(pg_dsn: str) -> AsyncIterator[FaultProxy]:
+    """A fault proxy in front of this test's database."""
+    async with open_fault_proxy(pg_dsn) as proxy:
+        yield proxy
+
+
+def _get_template(
+    config: pytest.Config, key: str, admin: HiddenDsn, migrate: Migrate | None
+) -> tuple[str | None, str | None]:
+    run = config.stash[_RUN]
+    name, error = run.claim_template(key, getattr(config, "workerinput", {}).get("workerid", ""))
+    if name is None and error is None:
+        try:
+            name = _make_template(run, admin, migrate)
+        except BaseException as failure:
+            error = "".join(traceback.format_exception(failure))
+            if isinstance(failure, KeyboardInterrupt):
+                raise
+        finally:
+            run.settle_template(key, name, error)
+    return name, error
+
+
+def _make_template(run: Run | RemoteRun, admin: HiddenDsn, migrate: Migrate | None) -> str:
+    name = run.name_database(admin)
+    try:
+        # Unlike template1, template0 can have no session, which would make the copy fail.
+        administer(admin, f'create database "{name}" template template0')
+    except trio_pgpool.ConnectError:
+        run.forget_database(name)
+        raise
+    if migrate is not None:
+        result = migrate(HiddenDsn(replace_dsn(admin, dbname=name)))
+        if inspect.isawaitable(result):
+            trio.run(_await, result)
+    # The same goes for this template, and migration tools leave connections open.
+    administer(admin, f'alter database "{name}" allow_connections false')
+    administer(
+        admin,
+        "select pg_terminate_backend(pid) from pg_stat_activity "
+        f"where datname = '{name}' and usename = session_user",
+    )
+    return name
+
+
+async def _await(awaitable: Any) -> None:
+    await awaitable

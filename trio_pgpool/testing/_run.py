@@ -1,0 +1,152 @@
+"""What one pytest run shares: its server, its template database and the clean-up.
+
+The main process holds the one `Run`. A pytest-xdist worker reaches it through a `RemoteRun`, so
+the server outlives whichever worker asked first, and no password is written to disk.
+"""
+
+import contextlib
+import dataclasses
+import secrets
+import threading
+from pathlib import Path
+from typing import Any
+
+import trio
+
+import trio_pgpool
+
+from ._address import HiddenDsn
+from ._keeper import ServerError
+from ._server import PostgresServer, temporary_server
+
+_PATHS = ("bindir", "data_dir", "log_path")
+
+
+def administer(dsn: HiddenDsn, sql: str) -> None:
+    """Run one statement outside a transaction."""
+
+    async def run() -> None:
+        async with trio_pgpool.open_pool(dsn, size=1) as pool:
+            await pool.execute(sql, autocommit=True)
+
+    trio.run(run)
+
+
+def drop_database(dsn: HiddenDsn, name: str) -> None:
+    administer(dsn, f'drop database if exists "{name}" with (force)')
+
+
+class Run:
+    """Each worker calls in from a thread of its own."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._server: PostgresServer | None = None
+        self._token = secrets.token_hex(6)
+        self._named = 0
+        self._databases: dict[str, HiddenDsn] = {}
+        self._templates: dict[str, _Template] = {}
+
+    def server(self) -> PostgresServer:
+        with self._lock:
+            if self._server is None:
+                self._server = self._stack.enter_context(temporary_server({"max_connections": 300}))
+            return self._server
+
+    def name_database(self, admin_dsn: str) -> str:
+        """Name a database that is about to be made, and drop it at the end unless forgotten."""
+        with self._lock:
+            self._named += 1
+            name = f"pgpool_test_{self._token}_{self._named}"
+            if self._server is None or admin_dsn != self._server.dsn:
+                self._databases[name] = HiddenDsn(admin_dsn)
+            return name
+
+    def forget_database(self, name: str) -> None:
+        with self._lock:
+            self._databases.pop(name, None)
+
+    def claim_template(self, key: str, caller: str) -> tuple[str | None, str | None]:
+        """Wait for a template's name or its error. With neither, the caller must make it."""
+        mine = _Template(caller)
+        template = self._templates.setdefault(key, mine)
+        if template is not mine:
+            template.settled.wait()
+        return template.name, template.error
+
+    def settle_template(self, key: str, name: str | None, error: str | None) -> None:
+        template = self._templates[key]
+        template.name, template.error = name, error
+        template.settled.set()
+
+    def close(self) -> None:
+        with self._lock, self._stack:
+            for name, dsn in self._databases.items():
+                self._stack.callback(drop_database, dsn, name)
+
+    def serve(self, channel: Any, worker: str) -> None:
+        """Answer a worker's `RemoteRun`, in the thread that receives from that worker."""
+
+        def answer(request: tuple[str, tuple[Any, ...]] | None) -> None:
+            if request is None:
+                self._lose(worker)
+                return
+            method, arguments = request
+            try:
+                result = getattr(self, method)(*arguments)
+            except Exception as error:
+                channel.send((None, str(error)))
+            else:
+                channel.send((_pack(result) if method == "server" else result, None))
+
+        channel.setcallback(answer, endmarker=None)
+
+    def _lose(self, worker: str) -> None:
+        for key, template in list(self._templates.items()):
+            if template.maker == worker and not template.settled.is_set():
+                self.settle_template(key, None, f"worker {worker} died while migrating")
+
+
+class RemoteRun:
+    """`Run`'s methods, over an execnet channel."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+
+    def server(self) -> PostgresServer:
+        fields = self._call("server")
+        return PostgresServer(**fields | {name: Path(fields[name]) for name in _PATHS})
+
+    def name_database(self, admin_dsn: str) -> str:
+        return str(self._call("name_database", str(admin_dsn)))
+
+    def forget_database(self, name: str) -> None:
+        self._call("forget_database", name)
+
+    def claim_template(self, key: str, caller: str) -> tuple[str | None, str | None]:
+        name, error = self._call("claim_template", key, caller)
+        return name, error
+
+    def settle_template(self, key: str, name: str | None, error: str | None) -> None:
+        self._call("settle_template", key, name, error)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        __tracebackhide__ = True  # the arguments may hold a password
+        self._channel.send((method, arguments))
+        result, error = self._channel.receive()
+        if error is not None:
+            raise ServerError(error)
+        return result
+
+
+@dataclasses.dataclass
+class _Template:
+    maker: str
+    name: str | None = None
+    error: str | None = None
+    settled: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+
+def _pack(server: PostgresServer) -> dict[str, Any]:
+    return vars(server) | {name: str(getattr(server, name)) for name in _PATHS} | {"_keeper": None}
