@@ -1,0 +1,100 @@
+"""The faults. Each says whether it struck, and is tried again until it has."""
+
+from functools import partial
+
+import trio
+
+from .rig import GRACE, PATIENCE
+
+_KILL = """
+select count(*) filter (where pg_terminate_backend(pid)) from (
+    select pid from pg_stat_activity where usename in ('app', 'writer') order by random() limit 4
+) victims
+"""
+
+
+async def strike(rng, report, target, faults):
+    """Let each of these faults strike once, in a random order."""
+    for name in rng.sample(sorted(faults), len(faults)):
+        await trio.sleep(rng.uniform(0.2, 0.6))
+        give_up_at = trio.current_time() + PATIENCE
+        while not await faults[name]():
+            if trio.current_time() > give_up_at:
+                report.violation("a fault never happened", f"{name} ({target})")
+                return
+            await trio.sleep(0.02)
+        report.count("faults", name, target)
+
+
+def server_faults(rig):
+    return {
+        "sessions killed": partial(_kill, rig),
+        "fast restart": partial(_restart, rig, "fast"),
+        "immediate restart": partial(_restart, rig, "immediate"),
+    }
+
+
+def link_faults(rng, proxy, unknown_commits):
+    return {
+        "links frozen": partial(_freeze, rng, proxy),
+        "links cut": partial(_cut, proxy),
+        "COMMIT reply lost": partial(_lose_commit_reply, proxy, unknown_commits),
+    }
+
+
+def cancel_faults(rng, proxy):
+    return {"cancel requests delayed": partial(_delay_cancels, rng, proxy)}
+
+
+async def _kill(rig):
+    return await rig.rows(_KILL) != [["0"]]
+
+
+async def _restart(rig, mode):
+    await trio.to_thread.run_sync(rig.server.restart, mode)
+    return True
+
+
+async def _freeze(rng, proxy):
+    if not proxy.sessions:
+        return False
+    proxy.freeze(new=rng.random() < 0.5)
+    await _sleep_around_grace(rng)
+    if rng.random() < 0.3:
+        proxy.cut()  # what was kept back never arrives
+    proxy.thaw()
+    return True
+
+
+async def _cut(proxy):
+    struck = proxy.sessions > 0
+    proxy.cut()
+    return struck
+
+
+async def _lose_commit_reply(proxy, unknown_commits):
+    # A login and a reset hold the word too, so it counts only once a caller is left in doubt.
+    before = unknown_commits()
+    hold = proxy.lose_reply(b"\0COMMIT\0")
+    reached = await _reached(hold)
+    hold.release()
+    await trio.sleep(0.1)
+    return reached and unknown_commits() > before
+
+
+async def _delay_cancels(rng, proxy):
+    hold = proxy.hold_cancels()
+    if reached := await _reached(hold):
+        await _sleep_around_grace(rng)
+    hold.release()
+    return reached
+
+
+async def _reached(hold):
+    with trio.move_on_after(2) as scope:
+        await hold.reached()
+    return not scope.cancelled_caught
+
+
+async def _sleep_around_grace(rng):
+    await trio.sleep(GRACE * rng.uniform(0.1, 1.6))

@@ -1,0 +1,133 @@
+"""The course of a run: open everything, then strike, heal and audit until the time is up."""
+
+import contextlib
+import random
+from functools import partial
+
+import trio
+
+from trio_pgpool import open_pool
+from trio_pgpool.testing import open_fault_proxy
+
+from . import faults, resources
+from .bystander import keep_watching
+from .callers import keep_transferring
+from .ledger import Ledger
+from .rig import GRACE, PATIENCE, POOL_SIZE, Route
+from .stream import LANES, Stream
+
+_CALLERS = 6  # for each pool: more than it has connections
+_POOL_OPTIONS = {
+    "size": POOL_SIZE,
+    "grace": GRACE,
+    "wait_timeout": 1,
+    "health_interval": 0.2,
+    "reconnect_delay": (0.02, 0.2),
+    "require_server": False,
+}
+_DIRECT_SESSIONS = "select count(*) from pg_stat_activity where application_name = 'direct'"
+
+
+async def soak(rig, seconds, seed, report, on_round):
+    addresses = {"direct": rig.server} | ({"pgbouncer": rig.bouncer} if rig.bouncer else {})
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        routes = []
+        for name, address in addresses.items():
+            proxy = await enter(open_fault_proxy(rig.url(address, "app", name)))
+            routes.append(Route(name, proxy, await enter(open_pool(proxy.dsn, **_POOL_OPTIONS))))
+        lanes_proxy = await enter(open_fault_proxy(rig.url(rig.server, "writer", "lanes")))
+        await _Rounds(rig, routes, lanes_proxy, seed, report).run(seconds, on_round)
+
+
+class _Rounds:
+    def __init__(self, rig, routes, lanes_proxy, seed, report):
+        self._rig = rig
+        self._routes = routes
+        self._lanes_proxy = lanes_proxy
+        self._report = report
+        self._seeds = random.Random(seed)
+        self._ledger = Ledger(report)
+        self._stream = Stream(self._new_rng(), lanes_proxy, report)
+
+    async def run(self, seconds, on_round):
+        end = trio.current_time() + seconds
+        report = self._report
+        early = late = None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._stream.run, name="stream")
+            # Two rounds at least, to have levels to compare.
+            while (late is early or trio.current_time() < end) and not report.violations:
+                on_round()
+                await self._storm()
+                await self._ledger.audit(self._rig)
+                if not (await self._audit_stream() and await self._heal()):
+                    break
+                late = resources.measure()
+                early = early or late
+            await self._audit_stream(stop=True)
+            nursery.cancel_scope.cancel()
+        if early is not None:
+            resources.compare(early, late, report)
+        for route in self._routes:
+            totals = route.pool.statistics()
+            for name in "logins", "failed_logins", "connections_lost":
+                report.count("pools", name, route.name, getattr(totals, name))
+
+    def _new_rng(self):
+        """One for each task, so that its choices do not depend on the others' timing."""
+        return random.Random(self._seeds.random())
+
+    async def _storm(self):
+        report, stop = self._report, trio.Event()
+        async with trio.open_nursery() as clients:
+            for route in self._routes * _CALLERS:
+                arguments = self._new_rng(), route, self._ledger, report, stop
+                clients.start_soon(keep_transferring, *arguments, name=f"{route.name} caller")
+            if self._rig.bouncer:
+                clients.start_soon(keep_watching, self._rig, report, stop)
+            async with trio.open_nursery() as strikes:
+                for target, deck in self._decks():
+                    strikes.start_soon(faults.strike, self._new_rng(), report, target, deck)
+            await trio.sleep(0.3)  # so that what the last fault left behind meets a caller
+            stop.set()
+
+    def _decks(self):
+        figure = self._report.figure
+        yield "server", faults.server_faults(self._rig)
+        lane_errors = partial(figure, "lane rows", "LaneErrors", "lanes")
+        yield "lanes", faults.link_faults(self._new_rng(), self._lanes_proxy, lane_errors)
+        for route in self._routes:
+            rng, unknown = (
+                self._new_rng(),
+                partial(figure, "transfers", "CommitUnknown", route.name),
+            )
+            deck = faults.link_faults(rng, route.proxy, unknown)
+            yield route.name, deck | faults.cancel_faults(rng, route.proxy)
+
+    async def _audit_stream(self, stop=False):
+        with trio.move_on_after(PATIENCE) as scope:
+            await self._stream.settle(stop=stop)
+        if scope.cancelled_caught:
+            self._report.violation("a caller hung", "the lanes did not drain")
+            return False
+        await self._stream.audit(self._rig)
+        return True
+
+    async def _heal(self):
+        """Wait until the pools, the proxies and the server agree on the full size."""
+        give_up_at = trio.current_time() + PATIENCE
+        while True:
+            ((on_server,),) = await self._rig.rows(_DIRECT_SESSIONS)
+            counts = {"direct sessions on the server": (int(on_server), POOL_SIZE)}
+            counts["lanes' links"] = self._lanes_proxy.sessions, LANES
+            for route in self._routes:
+                counts[f"{route.name} idle"] = route.pool.statistics().idle, POOL_SIZE
+                counts[f"{route.name} links"] = route.proxy.sessions, POOL_SIZE
+            wrong = [f"{name}: {n} of {full}" for name, (n, full) in counts.items() if n != full]
+            if not wrong:
+                return True
+            if trio.current_time() > give_up_at:
+                self._report.violation("a pool did not return to full size", ", ".join(wrong))
+                return False
+            await trio.sleep(0.05)

@@ -1,0 +1,135 @@
+"""One transfer, made in each of the ways that the pool offers."""
+
+import contextlib
+
+import asyncpg
+import trio
+
+from trio_pgpool import Statement
+
+from .rig import ACCOUNTS, TENANTS
+
+_INSPECT = "select inspect($1)"
+_TRANSFER = "select transfer($1, $2, $3, $4, $5, $6)"
+_RECORD = "insert into transfers values ($1, $2, $3, $4, $5)"
+_ADD = "update accounts set balance = balance + $2 where id = $1"
+_LITTER = [
+    "set app.litter = 'left behind'",
+    "set lock_timeout = '1h'",
+    "select set_config('app.tenant', current_setting('app.tenant'), false)",
+    "set role clerk",
+    "create temporary table litter (x int)",
+    "select nextval('litter_numbers')",
+    "select pg_advisory_lock_shared(1)",
+    "listen litter",
+    "declare litter cursor with hold for select 1",
+    "prepare litter as select 1",
+]
+
+
+class ChangedMind(Exception):
+    """The caller's own error."""
+
+
+class WrongRows(Exception):
+    """A cursor did not give just the tenant's accounts."""
+
+
+class Transfer:
+    """Each method in `STYLES` returns only if the pool said that the transfer is committed."""
+
+    def __init__(self, rng, route, ledger):
+        self.number = ledger.new_number()
+        self.scope = trio.CancelScope()
+        self._rng = rng
+        self._route = route
+        self._pool = route.pool
+        self._ledger = ledger
+        self._tenant = rng.randint(1, TENANTS)
+        self._settings = {"app.tenant": self._tenant}
+        self._payer, self._payee = rng.sample(range(1, ACCOUNTS + 1), 2)
+        self._amount = rng.randint(1, 100)
+        self._row = self.number, self._tenant, self._payer, self._payee, self._amount
+        # Time on the server, where a cancel request can land, be it ours or a stray one.
+        self._pause = rng.choice([0, 0, rng.uniform(0, 0.02)])
+        self._litter = rng.sample(_LITTER, rng.choice([0, 0, 1, 3]))
+
+    async def transaction(self):
+        async with self._pool.transaction(settings=self._settings) as tx:
+            await self._step_by_step(tx)
+
+    async def run_transaction(self):
+        isolation = self._rng.choice(["read_committed", "repeatable_read", "serializable"])
+        await self._pool.run_transaction(
+            self._step_by_step, settings=self._settings, isolation=isolation
+        )
+
+    async def one_statement(self):
+        call = self._rng.choice([self._pool.execute, self._pool.fetch, self._pool.fetchval])
+        sql = f"{_TRANSFER} from inspect($2)"
+        await call(sql, *self._row, self._pause, settings=self._settings)
+
+    async def batch(self):
+        await self._pool.batch(self._statements(), settings=self._settings)
+
+    async def submit(self):
+        ticket = await self._pool.submit(self._statements(), settings=self._settings)
+        # Once accepted it runs on, so only the ticket can tell its fate.
+        self.scope.deadline = float("inf")
+        with trio.CancelScope(shield=True):
+            await ticket.result()
+
+    async def savepoint(self):
+        decoy = self._ledger.new_number()
+        async with self._pool.transaction(settings=self._settings) as tx:
+            await tx.execute(_INSPECT, self._tenant)
+            self._ledger.record(decoy, self._route.name, "savepoint", "undone by a savepoint")
+            with (
+                contextlib.suppress(asyncpg.DivisionByZeroError),
+                trio.move_on_after(self._rng.uniform(0, 0.02)),
+            ):
+                async with tx.savepoint():
+                    await tx.execute(_TRANSFER, decoy, *self._row[1:], self._pause)
+                    await tx.execute("select 1 / 0")
+            async with tx.savepoint():
+                await tx.execute(_TRANSFER, *self._row, self._pause)
+            await self._leave_litter(tx)
+
+    async def cursor(self):
+        async with self._pool.transaction(settings=self._settings) as tx:
+            await tx.execute(_INSPECT, self._tenant)
+            wanted = self._rng.choice([3, ACCOUNTS])
+            seen = []
+            async for row in tx.cursor("select tenant, id from accounts order by id", prefetch=8):
+                seen.append(tuple(row))
+                if row["id"] == wanted < ACCOUNTS:
+                    break
+            if seen != [(self._tenant, number + 1) for number in range(wanted)]:
+                raise WrongRows(f"tenant {self._tenant} read {seen}")
+            await tx.execute(_TRANSFER, *self._row, self._pause)
+
+    STYLES = (transaction, run_transaction, one_statement, batch, submit, savepoint, cursor)
+
+    async def _step_by_step(self, tx):
+        await tx.execute(_INSPECT, self._tenant)
+        await tx.execute(_RECORD, *self._row)
+        await tx.execute(_ADD, self._payer, -self._amount)
+        await self._leave_litter(tx)
+        if self._rng.random() < 0.05:
+            raise ChangedMind
+        await tx.execute("select pg_sleep($1)", self._pause)
+        await tx.execute(_ADD, self._payee, self._amount)
+
+    async def _leave_litter(self, tx):
+        for sql in self._litter:
+            await tx.execute(sql)
+
+    def _statements(self):
+        return [
+            Statement(_INSPECT, [self._tenant]),
+            Statement(_RECORD, self._row, one_row=True),
+            Statement(_ADD, [self._payer, -self._amount], one_row=True),
+            Statement("select pg_sleep($1)", [self._pause]),
+            *map(Statement, self._litter),
+            Statement(_ADD, [self._payee, self._amount], one_row=True),
+        ]
