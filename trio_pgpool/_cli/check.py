@@ -1,0 +1,116 @@
+"""The ``check`` command: logs in at each host as the pool does, and reports what it finds."""
+
+import ssl
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+import asyncpg
+import trio
+
+from .._dsn import Host
+from .._errors import ConnectError, PoolError, describe
+from .._options import Endpoint, Limits, Server, make_endpoint
+from .._pool import Pool
+from .._supervisor import Supervisor
+from .._tickets import Submissions
+from .._wire.health import read_facts
+from .._wire.session import Session
+from .._wire.trio_asyncio_compat import load_trio_asyncio
+from . import survey
+
+# A second try would count against a limit on wrong passwords.
+_ONE_TRY = Limits(reconnect_delay=(3600, 3600))
+
+
+@dataclass
+class _Report:
+    logged_in: bool = False
+    problem: str | None = None  # why the pool would pass over this host
+    lines: dict[str, list[str]] = field(default_factory=lambda: {"login": []})
+
+
+async def check(dsn: str) -> bool:
+    """Would `open_pool` succeed?"""
+    endpoint = make_endpoint(dsn, Server(""))
+    target = endpoint.target
+    print(f"Database {target.database!r} as {target.user!r}", flush=True)
+    load_trio_asyncio()  # now, or the import would count as the first login's time
+    usable = []
+    for host in target.hosts:
+        print(f"\n{host}", flush=True)
+        # Any kind of server at first, so that an unsuitable one is described too.
+        report = await _visit(endpoint, host, "any")
+        if report.logged_in and report.problem:
+            # The name may have another address, which the pool would go on to.
+            other = await _visit(endpoint, host, endpoint.session_attrs)
+            report = other if other.logged_in else report
+        if report.problem is None:
+            usable.append(str(host))
+        else:
+            report.lines["unsuitable" if report.logged_in else "login"] = [report.problem]
+        for label, lines in report.lines.items():
+            print(f"  {label:<14}" + f"\n  {'':<14}".join(lines), flush=True)
+    if usable:
+        print(f"\nUsable, at {', '.join(usable)}.")
+    else:
+        print("\nNot usable: open_pool would raise ConnectError.")
+    return bool(usable)
+
+
+async def _visit(endpoint: Endpoint, host: Host, session_attrs: str) -> _Report:
+    target = replace(endpoint.target, hosts=(host,), session_attrs=session_attrs)
+    supervisor = Supervisor("check", [replace(endpoint, target=target)], _ONE_TRY)
+    report = _Report()
+    pooled = False
+
+    async def on_session(session: Session) -> None:
+        nonlocal pooled
+        pooled = session.pooled
+        facts = await read_facts(session.link)
+        report.problem = facts.mismatch(endpoint.session_attrs)
+        kind = "read-only primary" if facts.read_only else "primary"
+        report.lines |= {
+            "TLS": [await _encryption(session)],
+            "server": ["standby" if facts.standby else kind],
+            "pooler": ["detected" if pooled else "none"],
+        }
+
+    def on_login(_: Endpoint, seconds: float) -> None:
+        report.logged_in = True
+        report.lines["login"] = [f"ok in {seconds * 1e3:.0f} ms"]
+
+    async def ask(question: Callable[..., Awaitable[list[str]]], *args: object) -> list[str]:
+        """A question that goes unanswered does not make the host unusable."""
+        with trio.move_on_after(endpoint.connect_timeout):
+            try:
+                async with pool.transaction(read_only=True) as tx:
+                    return await question(tx, *args)
+            except (PoolError, asyncpg.PostgresError) as error:
+                return [f"unknown: {describe(error)}"]
+        return [f"unknown: no answer within {endpoint.connect_timeout:g} s (connect_timeout)"]
+
+    supervisor.shared.on_session, supervisor.shared.on_login = on_session, on_login
+    pool = Pool(supervisor, Submissions(supervisor, 1), {})
+    async with supervisor.running():
+        try:
+            await supervisor.require_server()
+        except ConnectError as error:
+            return _Report(problem=f"FAILED: {error}")
+        report.lines |= {
+            "version": await ask(survey.version),
+            "connections": await ask(survey.connections, pooled),
+            "row security": await ask(survey.row_security),
+        }
+    return report
+
+
+async def _encryption(session: Session) -> str:
+    tls, route = session.link.tls, session.link.route
+    if tls is None or route.tls is None:
+        return "none (Unix socket)" if route.host.is_socket else "none"
+    context = await route.tls()  # the one that this session was made with
+    if context.verify_mode == ssl.CERT_NONE:
+        return f"{tls.version}, certificate NOT verified"
+    if not context.check_hostname:
+        return f"{tls.version}, certificate verified, host name NOT verified"
+    return f"{tls.version}, certificate and host name verified"

@@ -1,0 +1,118 @@
+"""What the demo shows: tenants, a cancellation and a killed connection."""
+
+import asyncpg
+import trio
+
+from .. import ConnectionLost, Pool, Transaction, open_pool
+from .claims import claim, claim_soon, heading, note
+from .scratch import Scratch
+
+TENANTS = ("acme", "globex", "hooli", "initech", "stark", "umbrella", "wayne", "wonka")
+ORDERS_EACH = 25
+
+
+def item(tenant: str, number: int) -> str:
+    return f"order {number} of {tenant}"
+
+
+async def isolate_tenants(pool: Pool, scratch: Scratch) -> None:
+    tasks = len(TENANTS) * ORDERS_EACH
+    heading(f"{len(TENANTS)} tenants, {tasks} tasks, {pool.statistics().size} connections")
+    note("each task adds an order, then reads the table with no WHERE clause")
+    seen: dict[str, set[str]] = {tenant: set() for tenant in TENANTS}
+
+    async def order(tenant: str, number: int) -> None:
+        async with pool.transaction(**scratch.tenant(tenant)) as tx:
+            await _insert(tx, scratch, number, item(tenant, number))
+            rows = await tx.fetch(f"select distinct tenant from {scratch.table}")
+        seen[tenant].update(row["tenant"] for row in rows)
+
+    async with trio.open_nursery() as nursery:
+        for number in range(ORDERS_EACH):
+            for tenant in TENANTS:
+                nursery.start_soon(order, tenant, number)
+
+    confused = [tenant for tenant in TENANTS if seen[tenant] != {tenant}]
+    claim("every tenant saw its own rows, and no others", confused, [])
+    count = f"select count(*) from {scratch.table}"
+    counts = {await pool.fetchval(count, **scratch.tenant(tenant)) for tenant in TENANTS}
+    claim(f"all {tasks} orders were committed", counts, {ORDERS_EACH})
+    claim("with no tenant set, no row is visible", await pool.fetchval(count, role=scratch.role), 0)
+
+    forgery = f"insert into {scratch.table} values ($1, -1, 'forged')"
+    try:
+        outcome = await pool.execute(forgery, TENANTS[1], **scratch.tenant(TENANTS[0]))
+    except asyncpg.InsufficientPrivilegeError:
+        outcome = "refused"
+    claim(f"{TENANTS[0]} cannot write a row for {TENANTS[1]}", outcome, "refused")
+
+
+async def cancel_slow_transaction(pool: Pool, scratch: Scratch, dsn: str) -> None:
+    heading("Cancelling a slow transaction")
+    note("it adds an order, then runs pg_sleep(30)")
+    slow = f"select pg_sleep(30) /* {scratch.table} */"
+
+    async def running() -> object:
+        return await pool.fetchval(
+            "select count(*) from pg_stat_activity where state = 'active' and query = $1", slow
+        )
+
+    # With one connection, the next transaction can only get the cancelled one's.
+    async with open_pool(dsn, size=1) as single:
+
+        async def dawdle() -> None:
+            async with single.transaction(**scratch.tenant("slow")) as tx:
+                await _insert(tx, scratch, 1, "never stored")
+                await tx.execute(slow)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(dawdle)
+            await claim_soon("the query is running on the server", running, 1)
+            cancelled_at = trio.current_time()
+            nursery.cancel_scope.cancel()
+        note(f"cancelled: the task left after {(trio.current_time() - cancelled_at) * 1e3:.1f} ms")
+
+        await claim_soon("the query has stopped on the server", running, 0)
+        claim("the order was not committed", await _count(single, scratch, "slow"), 0)
+        claim("the connection was reused without a new login", single.statistics().logins, 1)
+
+
+async def heal(pool: Pool, scratch: Scratch) -> None:
+    heading("Killing a connection in the middle of a transaction")
+    before = pool.statistics()
+    attempts = 0
+
+    async def order(tx: Transaction) -> None:
+        nonlocal attempts
+        attempts += 1
+        await _insert(tx, scratch, attempts, "stored once")
+        if attempts > 1:
+            return
+        await tx.execute("set local role none")  # the scratch role may not signal our session
+        try:
+            # From within, so that even behind a pooler it can be nobody else's.
+            await tx.execute("select pg_terminate_backend(pg_backend_pid())")
+        except ConnectionLost as error:
+            note(f"ConnectionLost: {error}")
+            raise
+
+    async def health() -> object:
+        now = pool.statistics()
+        return {"idle": now.idle, "new logins": now.logins - before.logins}
+
+    await pool.run_transaction(order, **scratch.tenant("unlucky"))
+    claim("run_transaction tried again, and succeeded", attempts, 2)
+    claim("the order was stored once", await _count(pool, scratch, "unlucky"), 1)
+    await claim_soon(
+        f"the pool logged in again by itself, and is back to {before.size} connections",
+        health,
+        {"idle": before.size, "new logins": 1},
+    )
+
+
+async def _insert(tx: Transaction, scratch: Scratch, number: int, text: str) -> None:
+    await tx.execute(f"insert into {scratch.table} (id, item) values ($1, $2)", number, text)
+
+
+async def _count(pool: Pool, scratch: Scratch, tenant: str) -> object:
+    return await pool.fetchval(f"select count(*) from {scratch.table}", **scratch.tenant(tenant))
