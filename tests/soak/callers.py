@@ -23,11 +23,14 @@ _SLOWEST_LEAVING = GRACE + 5  # a COMMIT may take grace; the rest is for a loade
 
 
 async def keep_transferring(rng, route, ledger, report, stop):
+    usual_seconds = 0.02
     while not stop.is_set():
         transfer = Transfer(rng, route, ledger)
         style = rng.choice(Transfer.STYLES)
+        started = trio.current_time()
         if rng.random() < _CANCELLED_SHARE:
-            transfer.scope.deadline = trio.current_time() + rng.expovariate(1 / 0.025)
+            # Scaled, so that it falls in every phase however slow the machine is.
+            transfer.scope.deadline = started + rng.uniform(0, usual_seconds)
         where = f"transfer {transfer.number} ({route.name}, {style.__name__})"
 
         outcome = "cancelled"
@@ -35,6 +38,7 @@ async def keep_transferring(rng, route, ledger, report, stop):
             try:
                 await style(transfer)
                 outcome = "acknowledged"
+                usual_seconds += (trio.current_time() - started - usual_seconds) / 4
             except Exception as error:
                 outcome = type(error).__name__
                 if check := _broken_by(error):

@@ -67,9 +67,10 @@ async def _freeze(rng, proxy):
 
 
 async def _cut(proxy):
-    struck = proxy.sessions > 0
+    if not proxy.sessions:
+        return False
     proxy.cut()
-    return struck
+    return True
 
 
 async def _lose_commit_reply(proxy, unknown_commits):

@@ -56,6 +56,7 @@ class _Rounds:
         early = late = None
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stream.run, name="stream")
+            await self._heal()
             # Two rounds at least, to have levels to compare.
             while (late is early or trio.current_time() < end) and not report.violations:
                 on_round()

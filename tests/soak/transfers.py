@@ -108,7 +108,23 @@ class Transfer:
                 raise WrongRows(f"tenant {self._tenant} read {seen}")
             await tx.execute(_TRANSFER, *self._row, self._pause)
 
-    STYLES = (transaction, run_transaction, one_statement, batch, submit, savepoint, cursor)
+    async def impatient(self):
+        """Gives up about when its statement ends, which leaves a cancel request with no target."""
+        async with self._pool.transaction(settings=self._settings) as tx:
+            await self._step_by_step(tx)
+            self.scope.relative_deadline = self._rng.uniform(0, 0.02)
+            await tx.execute("select pg_sleep(0.015)")
+
+    STYLES = (
+        transaction,
+        run_transaction,
+        one_statement,
+        batch,
+        submit,
+        savepoint,
+        cursor,
+        impatient,
+    )
 
     async def _step_by_step(self, tx):
         await tx.execute(_INSPECT, self._tenant)
