@@ -1,0 +1,107 @@
+"""Measure trio_pgpool against its peers on a throwaway server, and print Markdown.
+
+No speed is asserted. A wrong value ends the run with status 1.
+"""
+
+import argparse
+import math
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from trio_pgpool.testing import find_pgbouncer
+
+from . import compare, growth, lanes, machine, report
+from .checks import WrongValue
+from .contenders import BASELINE, CONTENDERS, OURS
+from .stage import open_stage
+from .workloads import WORKLOADS
+
+SECTIONS = {"lanes": lanes, "growth": growth}
+
+
+def parse_arguments():
+    parts, peers = [*WORKLOADS, *SECTIONS], [name for name in CONTENDERS if name != OURS]
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=parts, default=parts, metavar="NAME", help="of %(choices)s")
+    add(
+        "--peers",
+        nargs="+",
+        choices=peers,
+        default=peers,
+        metavar="PEER",
+        help=f"of %(choices)s; {BASELINE}, the baseline, always runs",
+    )
+    add("--rounds", type=int, default=5, help="default: %(default)s")
+    add("--seconds", type=float, default=1, help="of each turn in a round; default: %(default)s")
+    add("--chart", type=Path, metavar="PATH", help="draw the ratios, as .svg or .png")
+    add("--profile", choices=WORKLOADS, metavar="NAME", help="only run cProfile on one workload")
+    args = parser.parse_args()
+
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not 0.05 <= args.seconds < math.inf:
+        parser.error("--seconds must be at least 0.05")
+    if args.profile == "pgbouncer" and not find_pgbouncer():
+        parser.error("PgBouncer is not installed")
+    if args.chart:  # now, not after minutes of measuring
+        if args.chart.suffix not in (".svg", ".png") or not args.chart.parent.is_dir():
+            parser.error("--chart takes a .svg or .png file in a folder that exists")
+        if args.profile or not WORKLOADS.keys() & args.only:
+            parser.error("--chart needs a workload to compare")
+        if not find_spec("matplotlib"):
+            parser.error("--chart needs matplotlib")
+    return args
+
+
+def choose(args):
+    """The workloads and the contenders to run, less those that this machine lacks."""
+    keys = [key for key in WORKLOADS if key in args.only]
+    if "pgbouncer" in keys and not find_pgbouncer():
+        keys.remove("pgbouncer")
+        report.paragraph("Skipped PgBouncer: it is not installed.")
+    names = []
+    for name, contender in CONTENDERS.items():
+        if keys and name in (OURS, BASELINE, *args.peers):
+            if missing := contender.missing():
+                report.paragraph(f"Skipped {contender.title}: install {', '.join(missing)}.")
+            else:
+                names.append(name)
+    return keys, names
+
+
+def run(stage, args):
+    report.paragraph(
+        f"- Software: {machine.software(stage)}.\n"
+        f"- Hardware: {machine.hardware()}. Client and server share it, over loopback TCP."
+        + ("" if args.profile else f"\n- Rounds: {args.rounds}, with turns of {args.seconds:g} s.")
+    )
+    if args.profile:
+        compare.profile(stage, args.profile, args.rounds * args.seconds)
+        return
+    keys, names = choose(args)
+    if keys:
+        ratios = compare.run(stage, keys, names, args.rounds, args.seconds)
+        if args.chart:
+            from .chart import draw  # only this needs matplotlib
+
+            draw(ratios, args.chart)
+    for name, section in SECTIONS.items():
+        if name in args.only:
+            section.run(stage, args.rounds, args.seconds)
+
+
+def main():
+    args = parse_arguments()
+    try:
+        with open_stage() as stage:
+            run(stage, args)
+    except WrongValue as error:
+        sys.exit(f"wrong value: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

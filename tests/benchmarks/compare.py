@@ -1,0 +1,128 @@
+"""Runs the workloads on every contender, and reports them."""
+
+import contextlib
+import itertools
+
+from . import report
+from .checks import expect
+from .contenders import BASELINE, CONTENDERS, OURS
+from .workers import interleave, open_worker, warm_up_time
+from .workloads import BANK, CONNECTIONS, SCALE, TASKS, WORKLOADS
+
+
+@contextlib.contextmanager
+def _open_contenders(stage, key, names, seconds, notes):
+    """Gives a function that runs one contender's turn. All are warm, and checked at the end."""
+    workload = WORKLOADS[key]
+    writes = workload.method == "transfer"
+    workers, counts = {}, dict.fromkeys(names, 0)
+
+    def take_turn(name, **request):
+        if writes:
+            stage.sql("vacuum branches, tellers")  # as pgbench does before a run
+        result = workers[name].ask(**{"seconds": seconds, **request})
+        counts[name] += result["count"]
+        return result
+
+    if writes:
+        stage.sql(BANK)
+    with stage.open_route(workload.route, notes) as port, contextlib.ExitStack() as stack:
+        for name in names:
+            title, runtime, client, _ = CONTENDERS[name]
+            dsn = stage.dsn(f"{key}.{name}", port, tls=workload.route == "tls")
+            options = {"client": client, "workload": key, "dsn": dsn}
+            workers[name] = stack.enter_context(
+                open_worker(title, runtime, "load:transactions", **options)
+            )
+            take_turn(name, seconds=warm_up_time(seconds))
+        yield take_turn
+        ciphers = {stage.check_sessions(f"{key}.{name}", workload.route) for name in names}
+    if workload.route == "tls":
+        notes.append(f"The server saw TLS on every session: {'; '.join(sorted(ciphers))}.")
+    if writes:
+        _check_books(stage, workload, counts.values())
+        notes.append(
+            f"TPC-B is at scale {SCALE}, with fsync {stage.sql('show fsync')}. The books "
+            f"balance with the {sum(counts.values()):,} transfers that clients saw commit."
+        )
+
+
+def _check_books(stage, workload, counts):
+    deltas = [args[0] for args, _ in workload.cases()]
+    total = sum(sum(itertools.islice(itertools.cycle(deltas), count)) for count in counts)
+    found = stage.sql("""
+        select sum(abalance) from accounts; select sum(tbalance) from tellers;
+        select sum(bbalance) from branches; select sum(delta) from history;
+        select count(*) from history;
+    """)
+    expect("TPC-B's four sums and count", [*map(int, found.split())], [total] * 4 + [sum(counts)])
+
+
+def profile(stage, key, seconds):
+    with _open_contenders(stage, key, [OURS], seconds, []) as take_turn:
+        result = take_turn(OURS, profile=True)
+    report.heading(f"Profile: {WORKLOADS[key].title}, {result['count']:,} transactions")
+    report.paragraph(f"```\n{result['profile']}\n```")
+
+
+def run(stage, keys, names, rounds, seconds):
+    """Returns the ratios to the baseline, by workload, contender and round."""
+    results, notes = {}, []
+    for key in keys:
+        report.progress(WORKLOADS[key].title)
+        with _open_contenders(stage, key, names, seconds, notes) as take_turn:
+            results[key] = interleave(names, rounds, take_turn)
+    ratios = {
+        key: {name: report.ratios(turns[name], turns[BASELINE]) for name in names}
+        for key, turns in results.items()
+    }
+    _report_ratios(results, ratios, names)
+    report.paragraph("\n".join(f"- {note}" for note in notes))
+    _report_details(results)
+    return ratios
+
+
+def _report_ratios(results, ratios, names):
+    peers = [name for name in names if name not in (OURS, BASELINE)]
+    report.heading("Throughput, relative to asyncpg's pool on asyncio")
+    report.paragraph(
+        f"{CONNECTIONS} connections, {TASKS} tasks. Each ratio is taken within a round, and shown "
+        "as the median (lowest-highest). The last column names each peer that beat trio_pgpool, "
+        "by the same measure."
+    )
+    rows = []
+    for key, turns in results.items():
+        workload = WORKLOADS[key]
+        leads = {name: report.median(report.ratios(turns[name], turns[OURS])) for name in names}
+        faster = [f"{CONTENDERS[n].title} ({lead:.2f}x)" for n, lead in leads.items() if lead > 1]
+        target = report.verdict(ratios[key][OURS], at_least=workload.target)
+        if workload.ahead_of in leads:
+            met = leads[workload.ahead_of] < 1
+            target += f"; ahead of {workload.ahead_of}: {report.outcome(met)}"
+        ours, *others = (report.spread(ratios[key][name]) for name in [OURS, *peers])
+        rows.append([workload.title, ours, target, *others, "; ".join(faster) or "none"])
+    titles = [CONTENDERS[name].title for name in peers]
+    report.table(["workload", CONTENDERS[OURS].title, "target", *titles, "loses to"], rows)
+
+
+def _report_details(results):
+    report.heading("Throughput, latency and CPU")
+    report.paragraph(
+        "Medians over the rounds. Latency includes the wait for a connection. CPU is the client "
+        "process's, user and system."
+    )
+    report.table(
+        ["workload", "contender", "transactions/s", "p50 ms", "p99 ms", "CPU µs/transaction"],
+        [
+            [
+                WORKLOADS[key].title if name == OURS else "",
+                CONTENDERS[name].title,
+                f"{report.median_of(turns, 'rate'):,.0f}",
+                f"{report.median_of(turns, 'p50') * 1e3:.2f}",
+                f"{report.median_of(turns, 'p99') * 1e3:.2f}",
+                f"{report.median_of(turns, 'cpu') * 1e6:,.0f}",
+            ]
+            for key, contenders in results.items()
+            for name, turns in contenders.items()
+        ],
+    )

@@ -1,0 +1,98 @@
+"""Bulk writes: their speed, what they do to reads beside them, and their memory."""
+
+import contextlib
+
+from . import report
+from .checks import expect
+from .jobs.meters import percentiles
+from .jobs.ticks import READ_PAUSE
+from .workers import interleave, open_worker, warm_up_time
+from .workloads import BATCH_ROWS, LANES
+
+TARGET = 0.9
+MEMORY_ROWS = (200_000, 2_000_000)
+SEND_MANY = "`send_many`"
+BASELINE = "asyncpg's `copy_records_to_table`, asyncio"
+IDLE = "nothing: the lanes are idle"
+WRITERS = {
+    SEND_MANY: ("trio", "ticks_ours:send_many"),
+    "`send`, row by row, with a key": ("trio", "ticks_ours:send"),
+    "`send_nowait`, with a key; `send` when full": ("trio", "ticks_ours:send_nowait"),
+    BASELINE: ("asyncio", "ticks_asyncpg:copy"),
+}
+
+
+def _open_writer(stage, name):
+    runtime, writer = WRITERS[name]
+    return open_worker(name, runtime, "ticks:writes", writer=writer, dsn=stage.dsn())
+
+
+def _write(stage, worker, **request):
+    result = worker.ask(**request)
+    # The checkpoint keeps one turn's WAL from setting off another in a later turn.
+    found = stage.sql("""
+        select count(*), coalesce(sum(volume), 0) from ticks; truncate ticks; checkpoint;
+    """)
+    count = result["count"]
+    expect("the ticks' count and volume", found, f"{count}|{count * (BATCH_ROWS - 1) // 2}")
+    return result
+
+
+def run(stage, rounds, seconds):
+    report.progress("lanes")
+    with contextlib.ExitStack() as stack:
+        workers = {name: stack.enter_context(_open_writer(stage, name)) for name in WRITERS}
+        for worker in workers.values():
+            _write(stage, worker, seconds=warm_up_time(seconds), read=True)
+
+        def write(name):
+            return _write(stage, workers[name], seconds=seconds)
+
+        def read(name):
+            worker = workers[SEND_MANY if name == IDLE else name]
+            return _write(stage, worker, seconds=seconds, write=name != IDLE, read=True)
+
+        _report_speed(interleave(WRITERS, rounds, write))
+        _report_reads(interleave([IDLE, *WRITERS], rounds, read))
+
+    rows = []
+    for count in MEMORY_ROWS:
+        with _open_writer(stage, SEND_MANY) as worker:
+            peak = _write(stage, worker, rows=count)["peak"]
+        rows.append([f"{count:,}", report.mebibytes(peak)])
+    report.table(["rows through `send_many`, in a new process", "peak resident MiB"], rows)
+
+
+def _report_speed(results):
+    report.heading("Lanes")
+    report.paragraph(
+        f"{LANES} connections, batches of {BATCH_ROWS:,} rows of four columns, timed up to the "
+        "last commit. After each turn the table's rows are counted and summed, then truncated."
+    )
+    rows = []
+    for name, turns in results.items():
+        ratios = report.ratios(turns, results[BASELINE])
+        rows.append(
+            [
+                name,
+                f"{report.median_of(turns, 'rate'):,.0f}",
+                "1" if name == BASELINE else report.spread(ratios),
+                report.verdict(ratios, at_least=TARGET if name == SEND_MANY else None),
+                f"{report.median_of(turns, 'cpu') * 1e6:.2f}",
+            ]
+        )
+    report.table(["writer", "rows/s", "ratio", "target", "CPU µs/row"], rows)
+
+
+def _report_reads(results):
+    report.paragraph(
+        "Reads through a pool of two in the writer's process (asyncpg's pool beside asyncpg), "
+        f"with {READ_PAUSE * 1e3:g} ms between them. Each is timed from when it was due, so it "
+        "includes a stalled event loop, and up to 1 ms of timer rounding."
+    )
+    rows = []
+    for name, turns in results.items():
+        latencies = [latency for turn in turns for latency in turn["latencies"]]
+        figures = (f"{value * 1e3:.2f}" for value in percentiles(latencies).values())
+        rows.append([name, f"{len(latencies):,}", *figures])
+    report.table(["running flat out", "reads", "p50 ms", "p99 ms", "max ms"], rows)

@@ -1,0 +1,94 @@
+"""The server, and the routes by which contenders reach it."""
+
+import contextlib
+import json
+import secrets
+import tempfile
+from pathlib import Path
+from urllib.parse import urlencode
+
+import trustme
+
+from trio_pgpool.testing import temporary_pgbouncer, temporary_server
+
+from .checks import expect
+from .workers import open_worker, spawn
+from .workloads import CONNECTIONS, ITEMS
+
+DELAY = 0.001
+SETTINGS = {
+    "max_connections": 150,
+    "shared_buffers": "256MB",
+    # No background work that would land in one contender's turn.
+    "autovacuum": "off",
+    "checkpoint_timeout": "1h",
+    "max_wal_size": "4GB",
+}
+
+
+@contextlib.contextmanager
+def open_stage():
+    authority = trustme.CA()
+    cert = authority.issue_cert("127.0.0.1")
+    tls = cert.cert_chain_pems[0].bytes(), cert.private_key_pem.bytes()
+    with tempfile.TemporaryDirectory() as folder, temporary_server(SETTINGS, tls=tls) as server:
+        root_cert = Path(folder, "root.crt")
+        authority.cert_pem.write_to_path(root_cert)
+        yield Stage(server, root_cert)
+
+
+class Stage:
+    def __init__(self, server, root_cert):
+        self.server = server
+        self.sql = server.sql
+        self._root_cert = root_cert
+        self._password = secrets.token_hex(16)
+        self.sql(f"""
+            create role app login password '{self._password}';
+            alter default privileges grant select, insert, update on tables to app;
+            {ITEMS}
+        """)
+
+    def dsn(self, name="benchmark", port=None, tls=False):
+        """For an ordinary role: row-level security binds neither a superuser nor an owner."""
+        query = {"application_name": name, "sslmode": "verify-full" if tls else "disable"}
+        if tls:
+            query["sslrootcert"] = self._root_cert
+        url = self.server.url(user="app", password=self._password, port=port)
+        return f"{url}?{urlencode(query)}"
+
+    def check_sessions(self, name, route):
+        """Take the server's word for how a contender is connected. Returns its cipher, if any."""
+        sessions = self.sql(f"""
+            select version || ', ' || cipher from pg_stat_activity join pg_stat_ssl using (pid)
+            where application_name = '{name}' and ssl
+        """).splitlines()
+        expect(f"{name}: sessions with TLS", len(sessions), CONNECTIONS if route == "tls" else 0)
+        if route != "pgbouncer":  # whose sessions are shared
+            count = f"select count(*) from pg_stat_activity where application_name = '{name}'"
+            expect(f"{name}: sessions", int(self.sql(count)), CONNECTIONS)
+        return sessions[0] if sessions else None
+
+    @contextlib.contextmanager
+    def open_route(self, route, notes):
+        """Gives the port to connect to, and adds to `notes` what a reader should know of it."""
+        if route == "pgbouncer":
+            users, settings = {"app": self._password}, {"default_pool_size": CONNECTIONS}
+            with temporary_pgbouncer(self.server, users=users, settings=settings) as bouncer:
+                yield bouncer.port
+            notes.append(f"PgBouncer is in transaction mode, with {CONNECTIONS} connections.")
+        elif route == "relay":
+            with spawn("relay", self.server.host, self.server.port, DELAY) as relay:
+                port = int(relay.stdout.readline())
+                with open_worker("probe", "asyncio", "probe:round_trips") as probe:
+                    direct, relayed = (probe.ask(dsn=self.dsn(port=p)) for p in (None, port))
+                yield port
+                relay.stdin.close()
+                held = json.loads(relay.stdout.readline())
+            notes.append(
+                f"With no load, an empty query's median round trip is {relayed['p50'] * 1e3:.2f} "
+                f"ms through the relay and {direct['p50'] * 1e3:.2f} ms without. Over all rounds "
+                f"the relay held data for {held['p50'] * 1e3:.2f} ms (p99 {held['p99'] * 1e3:.2f})."
+            )
+        else:
+            yield self.server.port
