@@ -51,7 +51,8 @@ class Site:
     def login_failed(self, error: ConnectError) -> None:
         self.failed_logins += 1
         self.last_failure = error
-        self._warn("%s: %s; trying again" if error.retryable else "%s: %s; needs mending", error)
+        outlook = "" if error.retryable else ", though waiting alone will not help"
+        self._warn("%s: %s; trying again" + outlook, error)
 
     def lost(self, error: PoolError) -> None:
         self.connections_lost += 1

@@ -74,7 +74,7 @@ _LASTING = (
     _SetupFailed,
 )
 # PgBouncer gives every refusal the same SQLSTATE.
-_LASTING_AT_A_POOLER = ("authentication failed", "no such", "unsupported startup", "required")
+_LASTING_AT_A_POOLER = ("authentication failed", "no such", "not exist", "unsupported", "required")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,96 @@
+"""The listener never goes deaf silently."""
+
+import pytest
+import trio
+import trio.testing
+
+from trio_pgpool import ConnectError, Gap, Notification, open_listener, open_pool
+from trio_pgpool.testing import temporary_server
+
+from .support import OTHERS, kill_sessions, meanwhile, until
+
+
+async def notify(pool, payload, channel="news"):
+    await pool.execute("select pg_notify($1, $2)", channel, payload)
+
+
+async def hears_again(listener, pool):
+    """Sent the moment that the Gap arrives, so LISTEN must be active by then."""
+    await notify(pool, "after")
+    assert await listener.receive() == Notification("news", "after")
+
+
+async def test_odd_channel_names_and_payloads_arrive_exactly(pg_dsn, admin):
+    channels = ["news", "News", 'a "b"; c', "é" * 31, "select"]
+    async with open_listener(pg_dsn, *channels) as listener:
+        assert isinstance(listener, trio.abc.ReceiveChannel)
+        await notify(admin, "not for us", "other")
+        for channel in channels:
+            await notify(admin, "é'" * 2000, channel)
+            assert await listener.receive() == (channel, "é'" * 2000)
+    assert await admin.fetchval(f"select count(*) {OTHERS}") == 0
+    with pytest.raises(trio.ClosedResourceError):
+        await listener.receive()
+
+
+@pytest.mark.parametrize("channels", [(), ("",), ("a\0",), ("é" * 32,)])
+async def test_a_name_that_would_not_be_heard_is_refused(channels):
+    with pytest.raises(ValueError, match=r"channel|name"):
+        async with open_listener("host=/nowhere", *channels):
+            pass
+
+
+async def test_each_killed_session_gives_a_gap(pg_dsn, admin):
+    async with open_listener(pg_dsn, "news") as listener:
+        for _ in range(2):
+            await kill_sessions(admin)
+            assert await listener.receive() == Gap("reconnect")
+            await hears_again(listener, admin)
+
+
+async def test_a_frozen_link_gives_a_gap(pg_proxy, admin):
+    async with open_listener(pg_proxy.dsn, "news", health_interval=0.05, grace=0.5) as listener:
+        pg_proxy.freeze(new=False)
+        await notify(admin, "missed")
+        assert await listener.receive() == Gap("reconnect")
+        await hears_again(listener, admin)
+
+
+async def test_a_restart_gives_a_gap():
+    with temporary_server() as server:
+        async with open_listener(server.dsn, "news") as listener:
+            await trio.to_thread.run_sync(server.restart)
+            assert await listener.receive() == Gap("reconnect")
+            async with open_pool(server.dsn, size=1) as pool:
+                await hears_again(listener, pool)
+
+
+async def test_each_overflow_gives_one_gap(pg_dsn, admin):
+    async with open_listener(pg_dsn, "news", buffer=3) as listener:
+        for _ in range(2):
+            await admin.execute("select pg_notify('news', generate_series(1, 50)::text)")
+            await until(lambda: len(listener._items) == 4)
+            await trio.testing.wait_all_tasks_blocked(0.2)
+            heard = [await listener.receive() for _ in range(4)]
+            assert heard == [("news", "1"), ("news", "2"), ("news", "3"), Gap("overflow")]
+            await hears_again(listener, admin)
+
+
+async def test_pings_and_cancelled_receives_lose_nothing(pg_dsn, admin):
+    async def publish():
+        for n in range(200):
+            await notify(admin, str(n))
+
+    heard = []
+    async with open_listener(pg_dsn, "news", health_interval=0.001) as listener, meanwhile(publish):
+        while len(heard) < 200:
+            with trio.move_on_after(0.001):
+                heard.append(await listener.receive())
+    assert heard == [("news", str(n)) for n in range(200)]
+
+
+async def test_a_pooler_is_refused(bouncer):
+    with pytest.raises(ConnectError, match="this is a pooler") as caught:
+        async with open_listener(bouncer.dsn, "news"):
+            pass
+    assert not caught.value.retryable

@@ -1,0 +1,106 @@
+"""What only PgBouncer can show. The rest of this folder also runs through it."""
+
+import asyncpg
+import pytest
+import trio
+
+from trio_pgpool import open_pool
+from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
+
+from .support import FOREVER, cancelled_at, database_of, meanwhile, waiting_for
+from .test_isolation import LITTER, STATE
+
+
+@pytest.fixture
+def narrow(needs_pgbouncer, pg_server):
+    """One server session, which all clients must share."""
+    with temporary_pgbouncer(pg_server, settings={"default_pool_size": 1}) as bouncer:
+        yield bouncer
+
+
+@pytest.fixture
+def narrow_dsn(narrow, pg_dsn):
+    return narrow.url(database=database_of(pg_dsn))
+
+
+async def test_nothing_of_ours_reaches_a_client_that_waits_for_the_same_session(
+    narrow_dsn, pg_server, admin
+):
+    """The other client is psql, which resets nothing, and is always next in line."""
+    await admin.execute("""
+        create sequence counter; create type mood as enum ('ok');
+        create table once (n int unique deferrable initially deferred)
+    """)
+    look = f"""
+        select state, current_setting('jit'), current_setting('application_name'),
+            (select count(*) from pg_prepared_statements) from ({STATE}) state;
+    """
+    seen, done = set(), trio.Event()
+
+    async def bystander():
+        command = [pg_server.bindir / "psql", "-XAt", "-v", "ON_ERROR_STOP=1", narrow_dsn]
+        while not done.is_set():
+            finished = await trio.run_process(
+                command, stdin=look.encode() * 50, capture_stdout=True
+            )
+            seen.update(finished.stdout.splitlines())
+
+    async with open_pool(narrow_dsn + "?application_name=ours", size=2) as pool:
+        async with meanwhile(bystander):
+            while not seen or pool.statistics().transactions < 120:
+                await pool.execute(LITTER)
+                await pool.execute(LITTER, autocommit=True)
+                await pool.execute("select $1::mood[]", ["ok"], autocommit=True)
+                await pool.execute(
+                    "lock items", settings={"app.tenant": "a"}, isolation="serializable"
+                )
+                with pytest.raises(asyncpg.UniqueViolationError):
+                    await pool.execute("insert into once values (1), (1);" + LITTER)
+                async with cancelled_at(waiting_for, admin):
+                    await pool.execute(f"{LITTER}; {FOREVER}")
+            done.set()
+    assert len(seen) == 1
+    assert seen.pop().endswith(b"|on|psql|0")
+
+
+async def test_connections_take_turns_on_one_session(narrow_dsn):
+    async def work(n):
+        for _ in range(20):
+            async with pool.transaction(settings={"app.n": n}) as tx:
+                rows = tx.cursor("select current_setting('app.n')::int + $1", 1)
+                assert [row async for row in rows] == [(n + 1,)]
+
+    async with open_pool(narrow_dsn, size=3) as pool, trio.open_nursery() as nursery:
+        for n in range(6):
+            nursery.start_soon(work, n)
+
+
+async def test_a_cancel_while_pgbouncer_has_no_session_for_us_hits_nobody(narrow_dsn):
+    async with (
+        open_fault_proxy(narrow_dsn) as proxy,
+        open_pool(narrow_dsn, size=1) as holder,
+        open_pool(proxy.dsn, size=1, grace=30) as pool,
+    ):
+        async with holder.transaction() as tx:
+            await tx.execute("select")
+            async with cancelled_at(proxy.watch(b"insert").reached):
+                await pool.execute("insert into items values (1)")
+            assert await tx.execute("select pg_sleep(0.3)") == "SELECT 1"
+        assert await pool.fetchval("select count(*) from items") == 0
+        assert proxy.cancels > 0
+
+
+async def test_the_reset_keeps_what_this_client_asked_for(bouncer, pg_server, role):
+    pg_server.sql(f"create database {role} encoding 'LATIN1' template template0")
+    dsn = bouncer.url(database=role) + "?application_name=ours&TimeZone=Asia/Tokyo&DateStyle=German"
+    read = """select $1::text, length($1), current_setting('TimeZone'),
+        current_setting('DateStyle'), current_setting('application_name')"""
+    async with open_pool(dsn, size=1) as pool:
+        for _ in range(3):
+            assert await pool.fetchrow(read, "é") == ("é", 1, "Asia/Tokyo", "German, DMY", "ours")
+            await pool.execute("set timezone = 'UTC'; set application_name = 'other'")
+
+
+async def test_the_pooler_option_overrides_detection(pg_dsn):
+    async with open_pool(pg_dsn, size=1, pooler=True) as pool:
+        assert await pool.fetchval("select count(*) from pg_prepared_statements") == 0
