@@ -42,8 +42,8 @@ def link_faults(rng, proxy, unknown_commits):
     }
 
 
-def cancel_faults(rng, proxy):
-    return {"cancel requests delayed": partial(_delay_cancels, rng, proxy)}
+def cancel_faults(rng, route):
+    return {"cancel requests delayed": partial(_delay_cancels, rng, route)}
 
 
 async def _kill(rig):
@@ -74,7 +74,12 @@ async def _cut(proxy):
 
 
 async def _lose_commit_reply(proxy, unknown_commits):
-    # A login and a reset hold the word too, so it counts only once a caller is left in doubt.
+    # A login and a reset hold the word too. So let logins through first, and count it only once
+    # a caller is left in doubt.
+    logins = proxy.logins
+    await trio.sleep(0.2)
+    if not proxy.sessions or proxy.logins != logins:
+        return False
     before = unknown_commits()
     hold = proxy.lose_reply(b"\0COMMIT\0")
     reached = await _reached(hold)
@@ -83,10 +88,12 @@ async def _lose_commit_reply(proxy, unknown_commits):
     return reached and unknown_commits() > before
 
 
-async def _delay_cancels(rng, proxy):
-    hold = proxy.hold_cancels()
+async def _delay_cancels(rng, route):
+    hold = route.proxy.hold_cancels()
     if reached := await _reached(hold):
+        route.lingering = True
         await _sleep_around_grace(rng)
+        route.lingering = False
     hold.release()
     return reached
 

@@ -6,8 +6,8 @@ import sys
 import psutil
 import trio
 
-# Room for a link that is just closing, for caches, and for the allocator's own reserves.
-_ALLOWED_GROWTH = {"tasks": 3, "descriptors": 3, "Python blocks": 5000, "resident KiB": 10_000}
+# Room for a link that is just closing, for caches and stale timers, and for the allocator.
+_ALLOWED_GROWTH = {"tasks": 3, "descriptors": 3, "Python blocks": 10_000, "resident KiB": 10_000}
 
 
 def measure():

@@ -59,6 +59,8 @@ class Route:
     name: str
     proxy: FaultProxy
     pool: Pool
+    # Whether transfers stay long on the server, so that a late cancel request would hit one.
+    lingering: bool = False
 
 
 @contextlib.contextmanager

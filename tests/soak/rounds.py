@@ -104,7 +104,7 @@ class _Rounds:
                 partial(figure, "transfers", "CommitUnknown", route.name),
             )
             deck = faults.link_faults(rng, route.proxy, unknown)
-            yield route.name, deck | faults.cancel_faults(rng, route.proxy)
+            yield route.name, deck | faults.cancel_faults(rng, route)
 
     async def _audit_stream(self, stop=False):
         with trio.move_on_after(PATIENCE) as scope:

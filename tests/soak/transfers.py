@@ -50,9 +50,13 @@ class Transfer:
         self._payer, self._payee = rng.sample(range(1, ACCOUNTS + 1), 2)
         self._amount = rng.randint(1, 100)
         self._row = self.number, self._tenant, self._payer, self._payee, self._amount
-        # Time on the server, where a cancel request can land, be it ours or a stray one.
-        self._pause = rng.choice([0, 0, rng.uniform(0, 0.02)])
+        self._usual_pause = rng.choice([0, 0, rng.uniform(0, 0.02)])
         self._litter = rng.sample(_LITTER, rng.choice([0, 0, 1, 3]))
+
+    @property
+    def _pause(self):
+        """Time on the server, where a cancel request can land, be it ours or a stray one."""
+        return 0.2 if self._route.lingering else self._usual_pause
 
     async def transaction(self):
         async with self._pool.transaction(settings=self._settings) as tx:
