@@ -40,11 +40,11 @@ def main():
         except Exception:
             report.violation("the run crashed", traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
+        if rig.bouncer:
+            for line in rig.bouncer.log_path.read_text(errors="replace").splitlines():
+                if " FATAL @" in line:
+                    report.violation("PgBouncer crashed", line)
         print(f"{rounds} rounds in {time.monotonic() - started:.0f} s\n{report}")
-        if report.violations and rig.bouncer:
-            log = rig.bouncer.log_path.read_text(errors="replace").splitlines()
-            fatal = [line for line in log if " FATAL @" in line]
-            print("PgBouncer's log ends:", *(fatal or log)[-5:], sep="\n  ")
     return bool(report.violations)
 
 
