@@ -16,7 +16,7 @@ class _Counts:
     closed: int
     """Closing, or waiting to try again."""
     tasks_waiting: int
-    """Tasks that wait for a connection. A task counts for each server that could serve it."""
+    """Tasks that wait for a connection. Each counts for every server that could serve it."""
     transactions: int
     """Total of the times that a connection was lent."""
     logins: int
@@ -29,7 +29,7 @@ class _Counts:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerStatistics(_Counts):
-    """One server's part of a pool."""
+    """One server's part of a pool: the counts of :class:`PoolStatistics` but for its last three."""
 
     name: str
     """Its hosts and database."""
