@@ -178,7 +178,7 @@ class Connection:
                 if facts.mismatch(login.accepted_as):
                     self.site.stopped_being_writable(self.generation)
             return
-        link.break_off(f"a ping got no answer within {self._limits.grace:g} s (grace)")
+        link.close(f"a ping got no answer within {self._limits.grace:g} s (grace)")
 
     async def _busy(self, session: Session, lease: Lease) -> None:
         self.state, self.lease = "busy", lease
@@ -202,7 +202,7 @@ class Connection:
             if lease.returned:
                 await session.clean_up()
             return
-        session.link.break_off(f"cleaning up took more than {self._limits.grace:g} s (grace)")
+        session.link.close(f"cleaning up took more than {self._limits.grace:g} s (grace)")
         raise session.link.error()
 
     async def _close(self) -> None:

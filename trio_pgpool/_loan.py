@@ -176,8 +176,8 @@ class Loan:
             self._spoil(error)
         else:
             self._savepoints = self._savepoints[:-1]
+            self._doom = None  # if the link has broken, the next step says so
             if self._lease.session.link.broken is None:
-                self._doom = None
                 self._lease.session.undo(name)
                 self._lease.summon()
                 await self._wait_for_rollback(error)

@@ -84,7 +84,8 @@ class Lease:
     async def attended(self) -> None:
         """Until the connection's task has dealt with every summons, which takes at most `grace`."""
         while self.summoned and self.session.link.broken is None:
-            self._attended = self._attended or trio.Event()
+            if self._attended is None:
+                self._attended = trio.Event()
             await self._attended.wait()
 
     # The side of the connection's task.

@@ -34,7 +34,8 @@ _SECONDS_AFTER_CTRL_C = 0.5
 class Supervisor:
     def __init__(self, kind: str, endpoints: list[Endpoint], limits: Limits) -> None:
         self.limits = limits
-        self.shared = Shared(limits, Poller(), self._on_change, self._on_bounce)
+        poller = Poller(sum(endpoint.size for endpoint in endpoints))
+        self.shared = Shared(limits, poller, self._on_change, self._on_bounce)
         self.observer: PoolObserver | None = None
         self.schema_version = 0  # raised when a statement turns out stale
         self.stopped = False

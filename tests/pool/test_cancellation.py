@@ -255,6 +255,17 @@ async def test_a_late_cancel_request_never_hits_the_next_transaction(pool, proxy
     assert proxy.logins == 1
 
 
+async def test_a_cancel_request_of_unknown_fate_costs_the_connection(pg_proxy):
+    async with open_pool(pg_proxy.dsn, size=1, grace=30) as pool:
+        cancels, reply = pg_proxy.hold_cancels(), pg_proxy.hold_reply(b"first")
+        async with cancelled_at(reply.reached):
+            await pool.execute("select 'first'")
+        await cancels.reached()
+        reply.release()
+        cancels.cut()
+        assert (await stored(pool), pg_proxy.logins) == ([], 2)
+
+
 async def test_a_cancel_request_that_comes_too_early_is_repeated(pool, proxy, admin):
     request = proxy.hold_request(b"pg_sleep")
     async with cancelled_at(request.reached):

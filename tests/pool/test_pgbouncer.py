@@ -7,7 +7,7 @@ import trio
 from trio_pgpool import open_pool
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
-from .support import FOREVER, cancelled_at, database_of, meanwhile, waiting_for
+from .support import FOREVER, all_idle, cancelled_at, database_of, meanwhile, until, waiting_for
 from .test_isolation import LITTER, STATE
 
 
@@ -88,6 +88,24 @@ async def test_a_cancel_while_pgbouncer_has_no_session_for_us_hits_nobody(narrow
             assert await tx.execute("select pg_sleep(0.3)") == "SELECT 1"
         assert await pool.fetchval("select count(*) from items") == 0
         assert proxy.cancels > 0
+
+
+async def test_cancel_requests_that_outlast_grace_do_not_crash_pgbouncer(narrow, narrow_dsn):
+    async with (
+        open_fault_proxy(narrow_dsn) as proxy,
+        open_pool(proxy.dsn, size=1, grace=0.1) as pool,
+    ):
+        for _ in range(15):
+            await all_idle(pool)
+            lost = pool.statistics().connections_lost
+            cancels, reply = proxy.hold_cancels(), proxy.hold_reply(b"first")
+            async with cancelled_at(reply.reached):
+                await pool.execute("select 'first'")
+            await until(lambda lost=lost: pool.statistics().connections_lost > lost)
+            cancels.release()
+            reply.release()
+        assert await pool.fetchval("select 1") == 1
+    assert "FATAL" not in narrow.log_path.read_text()
 
 
 async def test_the_reset_keeps_what_this_client_asked_for(bouncer, pg_server, role):

@@ -2,9 +2,9 @@ import asyncpg
 import pytest
 import trio
 
-from trio_pgpool import TransactionAborted
+from trio_pgpool import ConnectionLost, TransactionAborted
 
-from .support import FOREVER, cancelled_at, stored, waiting_for
+from .support import FOREVER, cancelled_at, stored, until, waiting_for
 
 INSERT = "insert into items values ($1)"
 
@@ -41,6 +41,29 @@ async def test_a_timeout_around_a_savepoint_undoes_only_the_savepoint(pool, prox
             await tx.execute(FOREVER)
         await tx.execute(INSERT, 3)
     assert (await stored(pool), proxy.logins) == ([1, 3], 1)
+
+
+async def test_a_second_timeout_may_interrupt_the_wait_for_the_first(pool, proxy, admin):
+    async with pool.transaction() as tx:
+        cancels = proxy.hold_cancels()
+        async with cancelled_at(waiting_for, admin), tx.savepoint():
+            await tx.execute(FOREVER)
+        async with cancelled_at(cancels.reached), tx.savepoint():
+            pytest.fail("the block must not start")
+        cancels.release()
+        await tx.execute(INSERT, 1)
+    assert await stored(pool) == [1]
+
+
+async def test_a_link_that_breaks_in_a_cancelled_savepoint_is_a_lost_connection(pool, proxy):
+    with pytest.raises(ConnectionLost):
+        async with pool.transaction() as tx:
+            with trio.CancelScope() as scope:
+                async with tx.savepoint():
+                    proxy.cut()
+                    await until(lambda: pool.statistics().connections_lost)
+                    scope.cancel()
+                    await tx.execute(INSERT, 1)
 
 
 async def test_commit_waits_for_the_undoing_of_a_cancelled_savepoint(pool):

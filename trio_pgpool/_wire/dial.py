@@ -125,20 +125,3 @@ def _keep_alive(sock: trio.socket.SocketType, keepalive: Keepalive) -> None:
     ):
         if value and hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-async def request_cancel(route: Route, key: bytes) -> None:
-    """Ask the server to stop a session's query. Once this returns, the request cannot land."""
-    try:
-        sock, tls = await dial(route)
-    except (OSError, ValueError):
-        return
-    request = messages.cancel_request(key)
-    async with trio.SocketStream(trio.socket.from_stdlib_socket(sock)) as stream:
-        try:
-            await stream.send_all(tls.seal(request) if tls else request)
-            # The server hangs up only after it has signalled the session.
-            while await stream.receive_some():
-                pass
-        except trio.BrokenResourceError:
-            pass

@@ -13,7 +13,8 @@ from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
 from .._backoff import delays
 from .._errors import ConnectionLost, PoolError, describe
 from . import messages
-from .dial import Route, Tls, request_cancel
+from .cancel import request_cancel
+from .dial import Route, Tls
 from .framing import Exchange, Replies, Unexpected
 from .poller import Poller
 
@@ -104,7 +105,8 @@ class Link:
             # A request that lands between two messages is lost, hence the repeats. Nothing is
             # written until the last has landed, so none can hit a later statement.
             exchange = owed[0]
-            await request_cancel(self.route, self.cancel_key)
+            if not await self._request_cancel():
+                self.break_off("a cancel request was cut off, and might yet hit a later query")
             with trio.move_on_after(next(pauses)):
                 await self.wait(exchange)
         if self.broken is not None:
@@ -140,20 +142,24 @@ class Link:
             pauses = delays(0.05, 1)
             # First, since a pooler forgets our key when we say goodbye.
             if self._left_work_running and was_sound:
-                await request_cancel(self.route, self.cancel_key)
+                await self._request_cancel()
             self._write(messages.TERMINATE)
             while self._left_work_running and not self._hung_up.is_set():
                 with trio.move_on_after(next(pauses)):
                     await self._hung_up.wait()
                     break
-                await request_cancel(self.route, self.cancel_key)
+                await self._request_cancel()
             await self._hung_up.wait()
         finally:
             self.close()
         return was_sound
 
-    def close(self) -> None:
-        self._hang_up("the connection was closed")
+    def close(self, reason: str = "the connection was closed") -> None:
+        """Hang up without waiting for the server, as when it has stopped answering."""
+        self._hang_up(reason)
+
+    async def _request_cancel(self) -> bool:
+        return await request_cancel(self.route, self.cancel_key, self._poller)
 
     def read(self) -> None:
         """Take in what has arrived, if anything has."""

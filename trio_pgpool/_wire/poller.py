@@ -12,6 +12,7 @@ import trio
 class Watched(Protocol):
     def read(self) -> None: ...
     def flush(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Poller:
@@ -20,8 +21,19 @@ class Poller:
     A reader task per socket would pay that switch, and a system call, for every reply.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, connections: int) -> None:
+        self._most_adopted = 2 * connections + 8
         self._selector = selectors.DefaultSelector()
+        self._adopted: dict[Watched, None] = {}
+
+    def adopt(self, owner: Watched) -> None:
+        """See to it that this is closed in the end, though no task may be left to do so."""
+        self._adopted[owner] = None
+        if len(self._adopted) > self._most_adopted:
+            next(iter(self._adopted)).close()
+
+    def disown(self, owner: Watched) -> None:
+        del self._adopted[owner]
 
     def watch(self, sock: socket.socket, owner: Watched, *, read: bool, write: bool) -> None:
         if sock in self._selector.get_map():
@@ -42,5 +54,7 @@ class Poller:
                     key.data.flush()
 
     def close(self) -> None:
+        for owner in list(self._adopted):
+            owner.close()
         trio.lowlevel.notify_closing(self._selector.fileno())
         self._selector.close()

@@ -306,7 +306,7 @@ class Session:
             self.link.break_off(describe(error), error)
         elif exchange.status:
             return
-        self.link.break_off("no answer came within grace")
+        self.link.close("no answer came within grace")
         raise CommitUnknown(
             f"{what} was sent, but {self.link.broken}. It may or may not have taken effect: "
             "look before you repeat the work"

@@ -120,9 +120,14 @@ class FaultProxy:
             link.thawed.set()
 
     def cut(self) -> None:
-        """Close all current links abruptly, with a TCP reset to both sides."""
+        """Close all current links abruptly, with a TCP reset to both sides.
+
+        Cancel requests are spared, since cutting one can crash PgBouncer 1.18. To cut those, use
+        :meth:`hold_cancels`.
+        """
         for link in self._links:
-            link.cut()
+            if not link.is_cancel:
+                link.cut()
 
     def refuse(self) -> None:
         """Close new connections at once, until :meth:`accept`. Current links go on."""
@@ -196,6 +201,7 @@ class _Link:
     def __init__(self, proxy: FaultProxy, client: trio.SocketStream) -> None:
         self.thawed = trio.Event()
         self.thawed.set()
+        self.is_cancel = False
         self._proxy = proxy
         self._client = client
         self._streams = [client]
@@ -248,6 +254,7 @@ class _Link:
             head = await _receive_exactly(self._client, 8)
 
         if opening is Opening.CANCEL:
+            self.is_cancel = True
             self._proxy.cancels += 1
             for hold in [hold for hold in self._proxy._armed if hold._fault is _Fault.HOLD_CANCELS]:
                 hold._links.append(self)
