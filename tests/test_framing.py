@@ -45,7 +45,7 @@ class Reader:
 
 def check(script, split):
     reader = Reader()
-    framing, stream, for_asyncpg, expected = Replies(reader), b"", b"", []
+    framing, stream, for_asyncpg, expected = Replies(reader, wake=None), b"", b"", []
     for kind, data, last, status, notice in script:
         reply = b"".join(data) + last + message(b"Z", status)
         if kind == "asyncpg":
@@ -80,7 +80,7 @@ def test_a_split_at_any_byte_changes_nothing(script):
 
 @pytest.mark.parametrize(("owed", "data"), [(1, FATAL), (0, ERROR), (0, message(b"D"))])
 def test_a_fatal_or_an_answer_to_nothing_ends_the_session(owed, data):
-    framing = Replies(Reader())
+    framing = Replies(Reader(), wake=None)
     framing.owed.extend([Exchange()] * owed)
     with pytest.raises(Unexpected):
         framing.feed(data)

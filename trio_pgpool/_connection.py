@@ -53,12 +53,14 @@ class Connection:
         self.lease: Lease | None = None
         self.generation = 0
         self._shared = shared
+        self._now = trio.lowlevel.current_clock().current_time
         self._limits = shared.limits
         self._login: Login | None = None
         self._stray: Facts | None = None
         self._retire_at = math.inf
         self._parking = trio.CancelScope()
         self._closing = trio.CancelScope()
+        self._summoned = trio.lowlevel.ParkingLot()
         line.lenders.append(self)
         site.on_recycle.append(lambda: self._parking.cancel())
 
@@ -126,7 +128,7 @@ class Connection:
     def _on_broken(self) -> None:
         self._parking.cancel()
         if self.lease is not None:
-            self.lease.summon()
+            self.summon(self.lease)
 
     def _is_due(self, session: Session) -> bool:
         """Should it be replaced now? Raises if it is dead."""
@@ -139,7 +141,7 @@ class Connection:
         )
 
     def _next_waiting(self, session: Session) -> Lease | None:
-        if self.line.waiting and not self._is_due(session):
+        if self.line.waiting and session.link.broken is None and not self._is_due(session):
             return self.line.waiting.popitem(last=False)[0]
         return None
 
@@ -181,18 +183,42 @@ class Connection:
         link.close(f"a ping got no answer within {self._limits.grace:g} s (grace)")
 
     async def _busy(self, session: Session, lease: Lease) -> None:
-        self.state, self.lease = "busy", lease
-        self.site.transactions += 1
-        lease.lender, lease.session, lease.since = self, session, trio.current_time()
-        lease.answer()
+        """Until a borrower gives the connection back with no successor for `take_back`."""
+        self._lend(session, lease)
         while True:
-            await lease.summons()
+            await self._summons()
+            lease = self.lease or lease
             if not (lease.returned and session.clean):
                 await self._tidy(session, lease)
             lease.dealt_with()
             if lease.returned:
                 self.lease = session.engine.notices = None
                 return
+
+    def _lend(self, session: Session, lease: Lease) -> None:
+        self.state, self.lease = "busy", lease
+        self.site.transactions += 1
+        lease.lender, lease.session, lease.since = self, session, self._now()
+        lease.answer()
+
+    def take_back(self, lease: Lease) -> None:
+        """In the borrower's task. A clean session goes to the next waiter without waking ours."""
+        lease.returned = True
+        session = lease.session
+        if not lease.summoned and session.clean and (successor := self._next_waiting(session)):
+            self._lend(session, successor)
+        else:
+            self.summon(lease)
+
+    def summon(self, lease: Lease) -> None:
+        """In the borrower's task: have ours attend to the session."""
+        if lease is self.lease:
+            lease.summoned = True
+            self._summoned.unpark_all()
+
+    async def _summons(self) -> None:
+        if not (self.lease and self.lease.summoned):
+            await self._summoned.park()
 
     async def _tidy(self, session: Session, lease: Lease) -> None:
         """All that follows a cancellation or a failure, outside the borrower's cancel scope."""

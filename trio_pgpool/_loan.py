@@ -124,7 +124,7 @@ class Loan:
         if self._doom is None and (ran or lease.session.failed or not isinstance(error, Exception)):
             self._doom = error
         if lease.session.link.replies.owed:
-            lease.summon()
+            lease.lender.summon(lease)
         if isinstance(error, STALE_STATEMENT):
             self._supervisor.schema_version += 1
             lease.session.forget_statements(self._supervisor.schema_version)
@@ -179,7 +179,7 @@ class Loan:
             self._doom = None  # if the link has broken, the next step says so
             if self._lease.session.link.broken is None:
                 self._lease.session.undo(name)
-                self._lease.summon()
+                self._lease.lender.summon(self._lease)
                 await self._wait_for_rollback(error)
 
     def _check_innermost(self, name: str) -> None:
@@ -220,10 +220,11 @@ class Loan:
             raise
         finally:
             self._doom = None
-            lease.give_back()
+            ended = session.ended  # from the next line on, the session may be another's
+            lease.lender.take_back(lease)
             if self._observer is not None:
                 self._observer.ended(raised)
-            if raised is not None and not session.ended:
+            if raised is not None and not ended:
                 await self._wait_for_rollback(raised)
             del raised
 
@@ -268,7 +269,7 @@ class Loan:
                 lease.lender.site.stopped_being_writable(lease.lender.generation)
             raise
         finally:
-            lease.give_back()
+            lease.lender.take_back(lease)
             if self._observer is not None:
                 self._observer.ended(failure)
             del failure

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from typing import Protocol
 
 import trio
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, current_task, reschedule
 
 from ._site import Site
 from ._wire.session import Session
@@ -19,6 +19,9 @@ class Lender(Protocol):
     site: Site
     generation: int
 
+    def summon(self, lease: Lease) -> None: ...
+    def take_back(self, lease: Lease) -> None: ...
+
 
 class Lease:
     """First a request for a connection, then the loan of it.
@@ -29,7 +32,6 @@ class Lease:
 
     __slots__ = (
         "_attended",
-        "_lender_task",
         "background",
         "deadline",
         "lender",
@@ -56,7 +58,6 @@ class Lease:
         self.refusal: Exception | None = None
         self.summoned = False
         self.returned = False
-        self._lender_task: Task | None = None
         self._attended: trio.Event | None = None
 
     def answer(self) -> None:
@@ -69,35 +70,12 @@ class Lease:
         self.line.waiting.pop(self, None)
         return Abort.SUCCEEDED
 
-    # The borrower's side.
-
-    def summon(self) -> None:
-        self.summoned = True
-        if (task := self._lender_task) is not None:
-            self._lender_task = None
-            reschedule(task)
-
-    def give_back(self) -> None:
-        self.returned = True
-        self.summon()
-
     async def attended(self) -> None:
         """Until the connection's task has dealt with every summons, which takes at most `grace`."""
         while self.summoned and self.session.link.broken is None:
             if self._attended is None:
                 self._attended = trio.Event()
             await self._attended.wait()
-
-    # The side of the connection's task.
-
-    async def summons(self) -> None:
-        if not self.summoned:
-            self._lender_task = current_task()
-            await wait_task_rescheduled(self._stop_waiting)
-
-    def _stop_waiting(self, _: object) -> Abort:
-        self._lender_task = None
-        return Abort.SUCCEEDED
 
     def dealt_with(self) -> None:
         self.summoned = False

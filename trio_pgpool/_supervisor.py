@@ -41,6 +41,7 @@ class Supervisor:
         self.stopped = False
         self._kind = kind
         self._token = current_trio_token()
+        self._now = trio.lowlevel.current_clock().current_time
         self._writes, self._reads = Line(), Line()
         self._sites = [Site(endpoint) for endpoint in endpoints]
         self._connections = [
@@ -67,7 +68,7 @@ class Supervisor:
         if current_trio_token() is not self._token:
             raise RuntimeError("a pool serves one trio.run; from a thread, use trio.from_thread")
         line = self._reads if replica and self._replica_is_up else self._writes
-        lease = Lease(line, trio.current_time() + self.limits.wait_timeout, background)
+        lease = Lease(line, self._now() + self.limits.wait_timeout, background)
         lease.task.custom_sleep_data = lease
         if not line.hand_over(lease):
             self._queue(lease, line)

@@ -130,7 +130,7 @@ async def test_closing_ends_on_a_dead_network(proxy):
     assert pool.statistics().closed == 4
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Replies, "feed"), (Connection, "_is_due")])
+@pytest.mark.parametrize(("owner", "method"), [(Replies, "feed"), (Connection, "_summons")])
 async def test_a_bug_of_ours_comes_out_of_open_pool_and_no_caller_hangs(
     pg_dsn, monkeypatch, owner, method
 ):

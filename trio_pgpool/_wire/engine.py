@@ -53,14 +53,10 @@ class Reply:
     def set_exception(self, error: BaseException) -> None:
         self.finished, self.error = True, error
 
-    def done(self) -> bool:
-        return self.finished
-
-    def cancelled(self) -> bool:
-        return False  # we abandon an operation and send our own cancel request
-
-    def add_done_callback(self, callback: object) -> None:
-        """asyncpg's callbacks only serve its timeouts and its cancellation."""
+    # asyncpg asks only before it sets a result, and its callbacks only serve its own timeouts
+    # and cancellation. Built-ins answer False, and do nothing, without a Python frame.
+    done = cancelled = bool
+    add_done_callback = id
 
 
 class _Connection(asyncpg.Connection):

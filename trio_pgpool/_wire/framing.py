@@ -20,7 +20,7 @@ import re
 import struct
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from . import messages
 
@@ -49,7 +49,7 @@ class Exchange:
         "status",
         "tag",
         "usual",
-        "wake",
+        "waiter",
         "wake_early",
     )
 
@@ -69,13 +69,8 @@ class Exchange:
         self.status = 0  # from ReadyForQuery; stays 0 if that never came
         self.tag = b""  # the last CommandComplete or EmptyQueryResponse, where we walked the reply
         self.error = b""  # likewise, the ErrorResponse
-        self.wake: Callable[[], object] | None = None
+        self.waiter: Any = None
         self.wake_early = False  # also when `kept` grows
-
-    def notify(self) -> None:
-        wake, self.wake = self.wake, None
-        if wake is not None:
-            wake()
 
 
 class Unexpected(Exception):
@@ -89,10 +84,13 @@ class Unexpected(Exception):
 class Replies:
     """The replies that one session still owes us."""
 
-    def __init__(self, to_asyncpg: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, to_asyncpg: Callable[[bytes], object], wake: Callable[[Any], object]
+    ) -> None:
+        self._wake = wake
         self.owed: deque[Exchange] = deque()
         self.status = messages.IDLE
-        self._to_asyncpg = to_asyncpg
+        self.to_asyncpg = to_asyncpg
         self._held = bytearray()  # the start of a message
         self._needed = 0
 
@@ -112,10 +110,10 @@ class Replies:
                 if ready is None:
                     # The last bytes may be the start of a ReadyForQuery.
                     end = max(position, size - len(messages.READY) + 1)
-                    self._to_asyncpg(data[position:end])
+                    self.to_asyncpg(data[position:end])
                     return self._hold(data[end:], 0)
                 end = ready.end()
-                self._to_asyncpg(data[position:end])
+                self.to_asyncpg(data[position:end])
                 if exchange.decoding.finished:
                     self._finish(data[end - 1])
             elif exchange and exchange.usual and data.startswith(exchange.usual, position):
@@ -139,11 +137,9 @@ class Replies:
     def abandon(self) -> None:
         """No more bytes will come: finish every exchange, without a status."""
         if self.owed and self.owed[0].decoding is not None:
-            self._to_asyncpg(bytes(self._held))  # the end of a FATAL, perhaps
+            self.to_asyncpg(bytes(self._held))  # the end of a FATAL, perhaps
         while self.owed:
-            exchange = self.owed.popleft()
-            exchange.done = True
-            exchange.notify()
+            self._finish(0)
 
     def _hold(self, start: bytes, needed: int) -> None:
         self._held += start
@@ -154,10 +150,11 @@ class Replies:
             raise Unexpected(whole)
         if exchange is not None and kind in exchange.keep:
             exchange.kept.append(whole)
-            if exchange.wake_early:
-                exchange.notify()
+            if exchange.wake_early and (waiter := exchange.waiter) is not None:
+                exchange.waiter = None
+                self._wake(waiter)
         elif kind in _ASYNCHRONOUS:
-            self._to_asyncpg(whole)
+            self.to_asyncpg(whole)
         elif exchange is None:
             raise Unexpected(whole)
         elif kind in (_COMPLETE, _EMPTY):
@@ -171,7 +168,9 @@ class Replies:
         exchange = self.owed.popleft()
         self.status = exchange.status = status
         exchange.done = True
-        exchange.notify()
+        if (waiter := exchange.waiter) is not None:
+            exchange.waiter = None
+            self._wake(waiter)
 
 
 def _is_fatal(error: bytes) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
+from time import monotonic
 
 import asyncpg
 import trio
@@ -19,6 +19,11 @@ from .framing import Exchange, Replies, Unexpected
 from .poller import Poller
 
 _READ_SIZE = 64 * 1024
+_SUCCEEDED = Abort.SUCCEEDED
+
+
+async def _at_once() -> None:
+    pass
 
 
 class Link:
@@ -35,7 +40,7 @@ class Link:
     ) -> None:
         self.route = route
         self.tls = tls
-        self.replies = Replies(to_asyncpg)
+        self.replies = Replies(to_asyncpg, reschedule)
         self.cancel_key = b""
         self.broken: str | None = None  # why the link can no longer be used
         self.on_broken: Callable[[], object] = lambda: None
@@ -48,26 +53,27 @@ class Link:
         self._backlog = bytearray()
         self._drained = trio.lowlevel.ParkingLot()
         self._paused = False
+        self._read_at = 0.0
         self._hung_up = trio.Event()
         self._watch()
 
     def send(self, request: bytes, *exchanges: Exchange) -> None:
         if self.broken is not None:
             raise self.error()
-        self.replies.owed.extend(exchanges)
+        self.replies.owed += exchanges
         self._write(request)
 
-    async def wait(self, exchange: Exchange) -> None:
+    def wait(self, exchange: Exchange) -> Awaitable[object]:
         """Until the reply is in, or the link breaks. A cancellation only stops the waiting."""
         if exchange.done:
-            return
-        exchange.wake = partial(reschedule, current_task())
+            return _at_once()
+        exchange.waiter = current_task()
 
         def abort(_: object) -> Abort:
-            exchange.wake = None
-            return Abort.SUCCEEDED
+            exchange.waiter = None
+            return _SUCCEEDED
 
-        await wait_task_rescheduled(abort)
+        return wait_task_rescheduled(abort)  # noqa: ASYNC105 (one frame less to resume)
 
     async def ask(self, request: bytes, exchange: Exchange, sql: str | None = None) -> Exchange:
         """Send, wait, and raise the server's error if it gave one."""
@@ -143,7 +149,8 @@ class Link:
             # First, since a pooler forgets our key when we say goodbye.
             if self._left_work_running and was_sound:
                 await self._request_cancel()
-            self._write(messages.TERMINATE)
+            if not self._hung_up.is_set():
+                self._write(messages.TERMINATE)
             while self._left_work_running and not self._hung_up.is_set():
                 with trio.move_on_after(next(pauses)):
                     await self._hung_up.wait()
@@ -161,8 +168,14 @@ class Link:
     async def _request_cancel(self) -> bool:
         return await request_cancel(self.route, self.cancel_key, self._poller)
 
+    def refresh(self) -> None:
+        """Like `read`, but trust a read of the last millisecond and save the system call."""
+        if monotonic() - self._read_at > 0.001:
+            self.read()
+
     def read(self) -> None:
         """Take in what has arrived, if anything has."""
+        self._read_at = monotonic()
         try:
             data = self._sock.recv(_READ_SIZE)
             if not data:
@@ -191,8 +204,6 @@ class Link:
             self._watch()
 
     def _write(self, data: bytes) -> None:
-        if self._hung_up.is_set():
-            return
         if self.tls is not None:
             try:
                 data = self.tls.seal(data)

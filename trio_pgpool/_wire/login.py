@@ -282,6 +282,7 @@ class _Attempt:
 async def _authenticate(link: Link, engine: LoginEngine) -> None:
     exchange = Exchange(keep=b"RK")
     exchange.wake_early = True
+    link.replies.to_asyncpg = engine.feed
     link.send(engine.take_output(), exchange)
     while True:
         await link.wait(exchange)

@@ -204,11 +204,12 @@ class Session:
         if request.endswith(FLUSH):
             return await self._describe(request, reply)
         exchange = Exchange(reply, b"", b"", True)
-        self.link.send(self.take_lead() + request, exchange)
+        link = self.link
+        link.send(self.take_lead() + request, exchange)
         self.executions += 1
-        await self.link.wait(exchange)
+        await link.wait(exchange)
         if not exchange.status:
-            raise self.link.error()
+            raise link.error()
         return reply.result()
 
     async def _describe(self, request: bytes, reply: Reply) -> Prepared:
@@ -281,7 +282,7 @@ class Session:
 
     def commit(self) -> Exchange:
         """Send COMMIT, with the reset behind it. Does not wait for it."""
-        self.link.read()  # if it died while the block ran, that is no unknown commit
+        self.link.refresh()  # if it died while the block ran, that is no unknown commit
         self.check_open()
         exchange = Exchange(None, control.USUAL_COMMIT_REPLY)
         self._end_with(control.COMMIT, exchange)
