@@ -41,12 +41,12 @@ class Statement:
     def __post_init__(self) -> None:
         if not isinstance(self.sql, str):
             raise TypeError(f"sql must be a str, not {type(self.sql).__name__}")
-        if isinstance(self.args, str | bytes | Mapping | Set) or not isinstance(
-            self.args, Iterable
-        ):
-            raise TypeError(f"args must be a tuple or a list, not {type(self.args).__name__}")
         check_flag("one_row", self.one_row)
-        object.__setattr__(self, "args", tuple(self.args))
+        args = self.args
+        if type(args) is not tuple:
+            if isinstance(args, str | bytes | Mapping | Set) or not isinstance(args, Iterable):
+                raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
+            object.__setattr__(self, "args", tuple(args))
 
 
 def check_row_count(statement: Statement, result: Result, position: int) -> None:

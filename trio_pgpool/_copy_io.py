@@ -100,7 +100,7 @@ class _Reader:
 
 
 def row_taker(records: Records, width: int) -> Callable[[int], Awaitable[list[Row]]]:
-    """A function that gives up to so many more rows, and none at the end."""
+    """A function that gives so many more rows, and fewer only at the end."""
     if not isinstance(records, AsyncIterable):
         ready = iter(records)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn, TypeAlias
 
@@ -23,7 +21,7 @@ class Lane:
     """Rows stay in the buffer until they are committed, so a failure never has to put any back."""
 
     def __init__(self, batch_rows: int, max_delay: float) -> None:
-        self.rows: deque[Row] = deque()
+        self.rows: list[Row] = []
         self.capacity = 4 * batch_rows
         self.written = 0
         self.batches = 0
@@ -57,14 +55,13 @@ class Lane:
     async def run(self, write: WriteBatch, patience: float) -> NoReturn:
         while True:
             await self._until_due()
-            batch = list(itertools.islice(self.rows, self._batch_rows))
+            batch = self.rows[: self._batch_rows]
             # Rows behind a partial batch arrive after this moment; behind a full one, some
             # may be older, and keep the earlier time.
             if len(batch) == len(self.rows):
                 self._oldest_at = trio.current_time()
             await self._write(batch, write, patience)
-            for _ in batch:
-                self.rows.popleft()
+            del self.rows[: len(batch)]
             self.written += len(batch)
             self.batches += 1
             self.progress.unpark_all()

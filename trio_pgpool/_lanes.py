@@ -16,7 +16,7 @@ from trio.lowlevel import checkpoint, enable_ki_protection
 from ._errors import LaneError, PoolClosed, describe
 from ._lane import Lane
 from ._loan import Loan
-from ._operations import copy_target, mutable_columns
+from ._operations import destination, mutable_columns
 from ._options import Limits, Password, Server, Setup, check_count, check_seconds, make_endpoint
 from ._rows import Row, freeze_row, freeze_rows
 from ._sharding import Key, stable_hash
@@ -25,6 +25,7 @@ from ._statistics import LaneStatistics
 from ._supervisor import Supervisor
 from ._terms import Settings, Terms, check_settings
 from ._transaction import Transaction
+from ._wire.copy_rows import Destination
 
 _GRACES_PER_ATTEMPT = 6
 
@@ -75,11 +76,11 @@ async def open_lanes(
     check_seconds("max_delay", max_delay, zero=True)
     if not columns:
         raise ValueError("columns: name at least one")
-    copy_target(table, schema, columns)  # checks the names
+    into = destination(table, schema, columns)
     endpoint = make_endpoint(dsn, Server("", size=lanes, password=password, ssl=ssl), setup)
     terms = Terms(check_settings(settings))
     supervisor = Supervisor("lane", [endpoint], Limits(wait_timeout=math.inf, grace=grace))
-    writer = _Writer(supervisor, terms, table, schema, list(columns))
+    writer = _Writer(supervisor, terms, into, table, len(columns))
     opened = Lanes(writer, [Lane(batch_rows, max_delay) for _ in range(lanes)])
     try:
         async with supervisor.running(opened._drain):
@@ -101,29 +102,22 @@ class _Writer:
     """How a batch gets into the table."""
 
     def __init__(
-        self,
-        supervisor: Supervisor,
-        terms: Terms,
-        table: str,
-        schema: str | None,
-        columns: list[str],
+        self, supervisor: Supervisor, terms: Terms, into: Destination, table: str, width: int
     ) -> None:
         self.supervisor = supervisor
         self.table = table
-        self.width = len(columns)
+        self.width = width
         self.mutable: list[int] = []  # columns whose values a caller could change after `send`
         self._terms = terms
-        self._schema = schema
-        self._columns = columns
+        self._into = into
 
     async def try_out(self) -> None:
         """Find out now, with no rows and no commit, what would stop the first batch."""
         loan = Loan(self.supervisor, self._terms)
         try:
-            async with Transaction(loan) as tx:
-                await self._copy(tx, [])
-                names = self.table, self._schema, self._columns
-                self.mutable = await loan.run("describe", None, mutable_columns, *names)
+            async with Transaction(loan):
+                await loan.run("copy", None, self._into.write_again, [])
+                self.mutable = await loan.run("describe", None, mutable_columns, self._into)
                 raise _TriedOut
         except _TriedOut:
             pass
@@ -131,14 +125,9 @@ class _Writer:
     async def write(self, rows: list[Row], on_connection: Callable[[], None]) -> None:
         loan = Loan(self.supervisor, self._terms)
         loan.background = True
-        async with Transaction(loan) as tx:
+        async with Transaction(loan):
             on_connection()
-            await self._copy(tx, rows)
-
-    async def _copy(self, tx: Transaction, rows: list[Row]) -> None:
-        await tx.copy_records_to_table(
-            self.table, records=rows, columns=self._columns, schema_name=self._schema
-        )
+            await loan.run("copy", None, self._into.write_again, rows)
 
 
 class _TriedOut(Exception):

@@ -9,6 +9,7 @@ from ._batch import Result, Statement, check_row_count
 from ._copy_io import Output, Records, Source, reading, row_taker, writing
 from ._lexer import quote_names, quote_table
 from ._wire import copy
+from ._wire.copy_rows import Destination
 from ._wire.engine import Notice
 from ._wire.pipeline import Pipeline
 from ._wire.session import Session
@@ -89,20 +90,17 @@ async def copy_in(
         return await copy.copy_in(session, _copy_from(target, options, where), data)
 
 
-async def copy_records(
-    session: Session,
-    table: str,
-    schema: str | None,
-    columns: Sequence[str] | None,
-    records: Records,
-    where: str | None,
-) -> str:
+def destination(
+    table: str, schema: str | None, columns: Sequence[str] | None, where: str | None = None
+) -> Destination:
     sql = _copy_from(copy_target(table, schema, columns), {"format": "binary"}, where)
-    described = await copy.describe_columns(
-        session, quote_table(table, schema), quote_names(columns) if columns else "*"
-    )
-    take = row_taker(records, len(session.engine.columns(described)))
-    return await copy.copy_in(session, sql, copy.BinaryRows(session, described, take))
+    return Destination(quote_table(table, schema), quote_names(columns) if columns else "*", sql)
+
+
+async def copy_records(session: Session, into: Destination, records: Records) -> str:
+    columns = await into.describe(session)
+    take = row_taker(records, len(session.engine.columns(columns)))
+    return await into.write(session, columns, take)
 
 
 def _copy_from(target: str, options: Mapping[str, Any], where: str | None) -> str:
@@ -110,13 +108,9 @@ def _copy_from(target: str, options: Mapping[str, Any], where: str | None) -> st
     return f"COPY {target} FROM STDIN {copy.format_options(options)}{condition}"
 
 
-async def mutable_columns(
-    session: Session, table: str, schema: str | None, columns: Sequence[str]
-) -> list[int]:
+async def mutable_columns(session: Session, into: Destination) -> list[int]:
     """The positions of the columns that could be given a list, a dict or the like."""
-    described = await copy.describe_columns(
-        session, quote_table(table, schema), quote_names(columns)
-    )
+    described = await into.describe(session)
     types = (column.type for column in session.engine.columns(described))
     return [
         position

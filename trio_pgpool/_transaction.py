@@ -177,9 +177,9 @@ class Transaction:
         where: str | None = None,
     ) -> str:
         """COPY rows from an iterable, or a Trio-async one, into a table in binary format."""
-        arguments = table_name, schema_name, columns, records, where
+        into = operations.destination(table_name, schema_name, columns, where)
         step = operations.copy_records
-        return await self._loan.run("copy_records_to_table", None, step, *arguments)
+        return await self._loan.run("copy_records_to_table", None, step, into, records)
 
 
 class _Savepoint:

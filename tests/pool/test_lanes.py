@@ -267,3 +267,25 @@ def test_a_key_has_the_same_lane_in_every_process():
         for seed in "12"
     }
     assert len(outputs) == 1
+
+
+@pytest.mark.parametrize("value", [7, 2.5])  # the former type encodes the first, in as many bytes
+async def test_a_column_that_changes_its_type_gets_values_of_the_new_one(dsn, admin, value):
+    await admin.execute("create table ticks (key text, n int)")
+    async with lanes_to(dsn, lanes=1) as lanes:
+        await lanes.send(("a", 1))
+        await lanes.flush()
+        await admin.execute("alter table ticks alter n type float4")
+        await lanes.send(("b", value))
+    assert [tuple(row) for row in await admin.fetch("table ticks")] == [("a", 1), ("b", value)]
+
+
+async def test_a_setting_that_fails_later_stops_the_lanes_before_the_batch(dsn, admin):
+    await admin.execute(TICKS + "; create text search configuration mine (copy = simple)")
+    settings = {"default_text_search_config": "public.mine"}
+    with pytest.raises(LaneError) as caught:
+        async with lanes_to(dsn, lanes=1, settings=settings) as lanes:
+            await admin.execute("drop text search configuration mine")
+            await lanes.send(("a", 1))
+    assert isinstance(caught.value.__cause__, asyncpg.InvalidParameterValueError)
+    assert (caught.value.unwritten, await table(admin)) == ([("a", 1)], [])

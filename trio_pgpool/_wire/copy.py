@@ -8,9 +8,7 @@ from typing import Any
 import asyncpg
 
 from .._lexer import fill_parameters, quote_names, quote_text
-from .._rows import Row
 from . import messages
-from .engine import COPY_HEADER, COPY_TRAILER, Prepared
 from .framing import Exchange
 from .session import Session
 
@@ -46,12 +44,18 @@ async def inline_arguments(session: Session, sql: str, args: Sequence[Any]) -> s
     return fill_parameters(sql, literals, session.standard_strings)
 
 
-async def _start(session: Session, sql: str, keep: bytes) -> Exchange:
+def exchange_for(keep: bytes) -> Exchange:
+    """A COPY's reply, which also wakes its waiter for each message of these kinds."""
+    exchange = Exchange(keep=keep, interruptible=True)
+    exchange.wake_early = True
+    return exchange
+
+
+async def start(session: Session, sql: str, keep: bytes) -> Exchange:
     if session.admit(sql, streaming=True).statements != 1:
         raise ValueError("a COPY takes one statement, not a script")
     await session.catch_up()
-    exchange = Exchange(keep=keep, interruptible=True)
-    exchange.wake_early = True
+    exchange = exchange_for(keep)
     session.link.send(messages.query(sql), exchange)
     session.executions += 1
     return exchange
@@ -59,7 +63,7 @@ async def _start(session: Session, sql: str, keep: bytes) -> Exchange:
 
 async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitable[object]]) -> str:
     link = session.link
-    exchange = await _start(session, sql, b"d")
+    exchange = await start(session, sql, b"d")
     try:
         while exchange.kept or not exchange.done:
             if not exchange.kept:
@@ -79,15 +83,15 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
 async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:
     """If this raises half-way, `Session.recover` ends the COPY."""
     link = session.link
-    exchange = await _start(session, sql, b"G")
+    exchange = await start(session, sql, b"G")
     session.copying_in = True
     await link.wait(exchange)
     if not exchange.done:
         async for data in source:
             view = memoryview(data).cast("B")
-            for start in range(0, len(view) or 1, _PIECE):
+            for at in range(0, len(view) or 1, _PIECE):
                 if not exchange.done:  # the server may refuse a row early
-                    link.send(messages.message(b"d", bytes(view[start : start + _PIECE])))
+                    link.send(messages.message(b"d", bytes(view[at : at + _PIECE])))
                     await link.drain()
             view.release()
             if exchange.done:
@@ -97,47 +101,3 @@ async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str
     session.copying_in = False
     await link.wait(exchange)
     return messages.read_tag(link.check(exchange, sql).tag)
-
-
-async def describe_columns(session: Session, table: str, columns: str) -> Prepared:
-    """Never cached: the server cannot tell binary data of a column's former type from garbage."""
-    described = await session.prepare(f"SELECT {columns} FROM {table}", None, keep=False)
-    try:
-        session.engine.encode_copy(described, [])
-    except asyncpg.InternalClientError as error:
-        raise asyncpg.UnsupportedClientFeatureError(
-            f"a binary COPY into {table} needs a binary codec for each column: {error}"
-        ) from None
-    return described
-
-
-class BinaryRows:
-    """Encodes rows a little at a time, so that other tasks never wait long."""
-
-    def __init__(
-        self, session: Session, columns: Prepared, take: Callable[[int], Awaitable[list[Row]]]
-    ) -> None:
-        self._engine = session.engine
-        self._link = session.link
-        self._columns = columns
-        self._take = take
-        self._count = 32
-        self._header = COPY_HEADER
-        self._finished = False
-
-    def __aiter__(self) -> BinaryRows:
-        return self
-
-    async def __anext__(self) -> bytes:
-        if self._finished:
-            raise StopAsyncIteration
-        header, self._header = self._header, b""
-        rows = await self._take(self._count)
-        if self._link.broken is not None:
-            raise self._link.error()
-        if not rows:
-            self._finished = True
-            return header + COPY_TRAILER
-        data = self._engine.encode_copy(self._columns, rows)
-        self._count = max(1, min(1000, len(rows) * 64 * 1024 // len(data)))
-        return header + data

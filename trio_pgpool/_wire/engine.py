@@ -45,7 +45,8 @@ class Reply:
     def result(self) -> Any:
         if self.error is not None:
             raise self.error
-        return self.value
+        value, self.value = self.value, None  # or the rows would live until the next statement
+        return value
 
     def set_result(self, value: object) -> None:
         self.finished, self.value = True, value
@@ -152,10 +153,10 @@ class Engine:
         request = bytes(self.output.pop()[: -len(messages.SYNC)])
         return self.take_output(), request
 
-    def decode(self, statement: Prepared, count: int, reply: bytes) -> tuple[list[Any], str]:
-        """The rows and tag in a reply to a statement with `count` parameters."""
+    def decode(self, statement: Prepared, reply: bytes) -> tuple[list[Any], str]:
+        """The rows and tag in a reply to a statement."""
         try:
-            operation = self.execute(statement, (None,) * count, 0)
+            operation = self.protocol.execute(statement, "", 0, True, _NO_TIMEOUT)
             rows, tag, _ = self._offline(operation, reply + messages.READY)
         finally:
             self.output.clear()

@@ -65,6 +65,10 @@ def command(sql: str, *values: str) -> bytes:
     return parse(sql) + bind("", *values)
 
 
+def describe(sql: str) -> bytes:
+    return parse(sql) + message(b"D", b"S\0")
+
+
 def close_statement(name: str) -> bytes:
     return message(b"C", f"S{name}\0".encode())
 

@@ -32,7 +32,7 @@ class Pipeline:
         self._session = session
         self._on_result = on_result
         self._request = bytearray()
-        self._queued: list[tuple[Prepared, int]] = []
+        self._queued: list[Prepared] = []
         self._reused: set[Prepared] = set()
 
     async def add(self, sql: str, args: Sequence[Any], record_class: type | None) -> Prepared:
@@ -71,7 +71,7 @@ class Pipeline:
         await session.link.wait(exchange)
         finished = self._deliver(exchange.kept, queued)
         if exchange.error and finished < len(queued) and exchange.status:
-            statement = queued[finished][0]
+            statement = queued[finished]
             error = messages.read_error(exchange.error, statement.query)
             if statement in self._reused:
                 raise_if_stale(error)
@@ -83,12 +83,12 @@ class Pipeline:
 
     def _queue(self, statement: Prepared, args: Sequence[Any]) -> None:
         parse, execute = self._session.engine.encode(statement, args)
-        if not (self._queued and self._queued[-1][0] is statement):
+        if not (self._queued and self._queued[-1] is statement):
             self._request += parse
         self._request += execute
-        self._queued.append((statement, len(args)))
+        self._queued.append(statement)
 
-    def _deliver(self, kept: list[bytes], queued: list[tuple[Prepared, int]]) -> int:
+    def _deliver(self, kept: list[bytes], queued: list[Prepared]) -> int:
         """Hand over the result of each execution that finished, and count them."""
         engine = self._session.engine
         start = max((at + 1 for at, whole in enumerate(kept) if whole == _STARTED), default=0)
@@ -100,7 +100,7 @@ class Pipeline:
                 continue
             if self._on_result is not None:
                 earlier = len(engine.notices or ())
-                rows, tag = engine.decode(*queued[finished], b"".join(kept[start : position + 1]))
+                rows, tag = engine.decode(queued[finished], b"".join(kept[start : position + 1]))
                 self._on_result(rows, tag, (engine.notices or [])[earlier:])
             start, finished = position + 1, finished + 1
         for whole in kept[start:]:

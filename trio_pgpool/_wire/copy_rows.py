@@ -1,0 +1,119 @@
+"""Rows into a table, by binary COPY."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+import asyncpg
+
+from .._rows import Row
+from . import copy, messages
+from .engine import COPY_HEADER, COPY_TRAILER, Prepared
+from .framing import Exchange
+from .session import Session
+
+# Gives so many more rows, and fewer only at the end.
+Take: TypeAlias = Callable[[int], Awaitable[list[Row]]]
+
+# Rows are encoded a little at a time, so that other tasks never wait long.
+_FIRST_ROWS = 32
+_MOST_ROWS = 1000
+_BYTES_AT_ONCE = 64 * 1024
+
+
+class Destination:
+    """Columns of a table, with the names quoted, and the COPY that fills them."""
+
+    def __init__(self, table: str, columns: str, sql: str) -> None:
+        self._table = table
+        self._select = f"SELECT {columns} FROM {table}"
+        self._sql = sql
+        self._known: WeakKeyDictionary[Session, tuple[Prepared, list[bytes]]] = WeakKeyDictionary()
+
+    async def describe(self, session: Session) -> Prepared:
+        """The columns' types now. The server would take a former type's bytes for a value."""
+        described = await session.prepare(self._select, None, keep=False)
+        try:
+            session.engine.encode_copy(described, [])
+        except asyncpg.InternalClientError as error:
+            raise asyncpg.UnsupportedClientFeatureError(
+                f"a binary COPY into {self._table} needs a binary codec for each column: {error}"
+            ) from None
+        return described
+
+    async def write(self, session: Session, columns: Prepared, take: Take) -> str:
+        exchange = await copy.start(session, self._sql, b"G")
+        session.copying_in = True
+        return await self._send(session, exchange, columns, take)
+
+    async def write_again(self, session: Session, rows: list[Row]) -> str:
+        """For one transaction after another. Saves a round trip, but may find its types stale."""
+        if session not in self._known:
+            self._known[session] = await self.describe(session), []
+        columns, description = self._known.pop(session)
+        link = session.link
+        check, exchange = Exchange(keep=b"T", interruptible=True), copy.exchange_for(b"G")
+        # The COPY gets no data, and so can only fail, unless all in front of it went well.
+        request = session.take_lead() + messages.describe(self._select) + messages.SYNC
+        link.send(request + messages.query(self._sql), check, exchange)
+        session.executions += 1
+        session.copying_in = True
+        remaining = iter(rows)
+
+        async def take(count: int) -> list[Row]:
+            return list(itertools.islice(remaining, count))
+
+        def confirm() -> None:
+            link.check(check, self._sql)
+            if description and description != check.kept:
+                raise asyncpg.InvalidCachedStatementError(f"{self._table}'s columns have changed")
+
+        try:
+            tag = await self._send(session, exchange, columns, take, confirm)
+        except Exception:
+            await link.wait(check)
+            confirm()  # that would be the cause
+            raise
+        self._known[session] = columns, check.kept
+        return tag
+
+    async def _send(
+        self,
+        session: Session,
+        exchange: Exchange,
+        columns: Prepared,
+        take: Take,
+        before_data: Callable[[], None] = lambda: None,
+    ) -> str:
+        """Encodes while the COPY starts. If this raises, `Session.recover` ends the COPY."""
+        link = session.link
+        unsent, count = COPY_HEADER, _FIRST_ROWS
+        while session.copying_in and not exchange.done:  # the server may refuse a row early
+            rows = await take(count)
+            if link.broken is not None:
+                raise link.error()
+            data = session.engine.encode_copy(columns, rows)
+            unsent += data
+            is_last = len(rows) < count
+            if is_last or len(unsent) >= _BYTES_AT_ONCE // 2:
+                if not exchange.kept:
+                    await link.wait(exchange)
+                before_data()
+                if not exchange.done:
+                    link.send(_data_message(unsent, is_last))
+                unsent, session.copying_in = b"", not is_last
+            if not is_last:
+                count = max(1, min(_MOST_ROWS, count * _BYTES_AT_ONCE // len(data)))
+                await link.drain()
+        session.copying_in = False
+        await link.wait(exchange)
+        return messages.read_tag(link.check(exchange, self._sql).tag)
+
+
+def _data_message(data: bytes, is_last: bool) -> bytes:
+    if is_last:
+        return messages.message(b"d", data + COPY_TRAILER) + messages.COPY_DONE
+    return messages.message(b"d", data)
