@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import socket
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -189,13 +190,24 @@ class Link:
         except OSError as error:
             return self._hang_up(f"the connection broke: {describe(error)}", error)
         try:
-            self.replies.feed(data)
+            if len(data) < _READ_SIZE // 4 or not gc.isenabled():
+                self.replies.feed(data)
+            else:
+                self._feed_many_rows(data)
         except Unexpected as error:
             if error.message.startswith(b"E"):
                 self._ended_by(messages.read_error(error.message))
             else:
                 self._hang_up(f"the server sent an {error}")
         return None
+
+    def _feed_many_rows(self, data: bytes) -> None:
+        # Python 3.11 collects garbage every 700 rows, where later versions wait for C to return.
+        gc.disable()
+        try:
+            self.replies.feed(data)
+        finally:
+            gc.enable()
 
     def flush(self) -> None:
         del self._backlog[: self._try_send(self._backlog)]
