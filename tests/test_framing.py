@@ -1,12 +1,11 @@
 """Replies reach the right exchange however the bytes are split."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trio_pgpool._wire.control import USUAL_COMMIT_REPLY
+from trio_pgpool._wire.engine import Reply
 from trio_pgpool._wire.framing import Exchange, Replies, Unexpected
 from trio_pgpool._wire.messages import command_complete, message
 
@@ -49,8 +48,8 @@ def check(script, split):
     for kind, data, last, status, notice in script:
         reply = b"".join(data) + last + message(b"Z", status)
         if kind == "asyncpg":
-            reader.operations.append(SimpleNamespace(finished=False))
-            framing.owed.append(Exchange(reader.operations[-1]))
+            reader.operations.append(Reply())
+            framing.owed.append(reader.operations[-1])
             for_asyncpg += reply
             expected.append((status[0], [], b""))
         elif kind == "walked":
@@ -65,7 +64,7 @@ def check(script, split):
     exchanges = list(framing.owed)
     for piece in split(stream):
         framing.feed(piece)
-    assert [(one.status, one.kept, one.error) for one in exchanges] == expected
+    assert [(one.status, getattr(one, "kept", []), one.error) for one in exchanges] == expected
     assert reader.fed == for_asyncpg
     return len(stream)
 

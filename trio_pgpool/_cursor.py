@@ -72,4 +72,6 @@ class Cursor:
             # Never cached: the same FETCH has other columns for another cursor.
             fetch = f"FETCH {self._prefetch} FROM {self._name}"
             self._fetch = await session.prepare(fetch, self._record_class, keep=False)
-        return (await session.engine.execute(self._fetch, (), 0))[0]
+        reply = session.engine.bind(self._fetch, (), 0)
+        page: list[asyncpg.Record] = (await session.round_trip(reply))[0]
+        return page

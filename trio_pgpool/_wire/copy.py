@@ -65,7 +65,7 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
     link = session.link
     exchange = await start(session, sql, b"d")
     try:
-        while exchange.kept or not exchange.done:
+        while exchange.kept or not exchange.settled:
             if not exchange.kept:
                 await link.wait(exchange)
                 continue
@@ -86,17 +86,17 @@ async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str
     exchange = await start(session, sql, b"G")
     session.copying_in = True
     await link.wait(exchange)
-    if not exchange.done:
+    if not exchange.settled:
         async for data in source:
             view = memoryview(data).cast("B")
             for at in range(0, len(view) or 1, _PIECE):
-                if not exchange.done:  # the server may refuse a row early
+                if not exchange.settled:  # the server may refuse a row early
                     link.send(messages.message(b"d", bytes(view[at : at + _PIECE])))
                     await link.drain()
             view.release()
-            if exchange.done:
+            if exchange.settled:
                 break
-    if not exchange.done:
+    if not exchange.settled:
         link.send(messages.COPY_DONE)
     session.copying_in = False
     await link.wait(exchange)

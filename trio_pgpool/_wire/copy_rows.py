@@ -91,7 +91,7 @@ class Destination:
         """Encodes while the COPY starts. If this raises, `Session.recover` ends the COPY."""
         link = session.link
         unsent, count = COPY_HEADER, _FIRST_ROWS
-        while session.copying_in and not exchange.done:  # the server may refuse a row early
+        while session.copying_in and not exchange.settled:  # the server may refuse a row early
             rows = await take(count)
             if link.broken is not None:
                 raise link.error()
@@ -102,7 +102,7 @@ class Destination:
                 if not exchange.kept:
                     await link.wait(exchange)
                 before_data()
-                if not exchange.done:
+                if not exchange.settled:
                     link.send(_data_message(unsent, is_last))
                 unsent, session.copying_in = b"", not is_last
             if not is_last:

@@ -1,16 +1,16 @@
 """asyncpg as an encoder and decoder that owns no socket and no event loop.
 
 asyncpg writes a request to its transport, then awaits a future from its loop. We supply both.
-The transport only collects bytes. Awaiting the future runs `Engine.round_trip` in the same Trio
-task, which may send the bytes with our own around them, or feed asyncpg a made-up reply when
-all that we wanted was the encoding. So no asyncio code is on the path of a statement.
+The transport only collects bytes, and the future does not wait. We then send the bytes with our
+own around them, or feed asyncpg a made-up reply when all that we wanted was the encoding. So no
+asyncio code is on the path of a statement.
 
 This is the only module that uses asyncpg's private names.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import asyncpg
@@ -18,9 +18,11 @@ from asyncpg.protocol import protocol as asyncpg_protocol
 
 from .._rows import Row
 from . import messages
+from .framing import Exchange
 
 Prepared: TypeAlias = Any  # asyncpg's PreparedStatementState
 Notice: TypeAlias = asyncpg.PostgresLogMessage
+RoundTrip: TypeAlias = Callable[["Reply"], Awaitable[Any]]
 
 _NO_TIMEOUT = asyncpg_protocol.NO_TIMEOUT
 COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
@@ -28,36 +30,45 @@ COPY_TRAILER = b"\xff\xff"
 _COPY_REPLY = messages.message(b"G") + messages.command_complete("COPY") + messages.READY
 
 
-class Reply:
-    """The part of a future that asyncpg uses."""
+class Reply(Exchange):
+    """The part of a future that asyncpg uses, and the exchange that will complete it."""
 
-    __slots__ = ("_engine", "error", "finished", "value")
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.finished = False
-        self.value: Any = None
-        self.error: BaseException | None = None
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        return self._engine.round_trip(self).__await__()
+    for_asyncpg = interruptible = True
+    value: Any = None
+    failure: BaseException | None = None
 
     def result(self) -> Any:
-        if self.error is not None:
-            raise self.error
+        if self.failure is not None:
+            raise self.failure
         value, self.value = self.value, None  # or the rows would live until the next statement
         return value
 
     def set_result(self, value: object) -> None:
         self.finished, self.value = True, value
 
-    def set_exception(self, error: BaseException) -> None:
-        self.finished, self.error = True, error
+    def set_exception(self, failure: BaseException) -> None:
+        self.finished, self.failure = True, failure
 
-    # asyncpg asks only before it sets a result, and its callbacks only serve its own timeouts
-    # and cancellation. Built-ins answer False, and do nothing, without a Python frame.
+    # Built-ins do nothing, or answer False, without a Python frame. asyncpg asks only before it
+    # sets a result, and its callbacks only serve its own timeouts and cancellation.
+    __init__ = object.__init__
+    __await__: Callable[[], Iterator[Any]] = ().__iter__
     done = cancelled = bool
     add_done_callback = id
+
+
+class _AwaitedReply(Reply):
+    """For operations that go on after the reply, such as preparing and looking up types."""
+
+    def __init__(self, round_trip: RoundTrip) -> None:
+        self._round_trip = round_trip
+
+    def __await__(self) -> Iterator[Any]:
+        return self._round_trip(self).__await__()
+
+
+async def _result_of(reply: Reply) -> Any:
+    return reply.result()
 
 
 class _Connection(asyncpg.Connection):
@@ -86,17 +97,17 @@ class Engine:
         self.protocol: Any = None
         self.output: list[memoryview] = []
         self.write = self.output.append
-        self.reply = Reply(self)
+        self.reply: Reply = Reply()
         self.notices: list[Notice] | None = None
         self.on_notification: Callable[[str, str], object] = lambda channel, payload: None
         self.on_abort: Callable[[], object] = lambda: None
-        self.round_trip: Callable[[Reply], Awaitable[Any]] = self._answer_offline
-        self._made_up = b""
+        self.round_trip: RoundTrip = _result_of
+        self._starting = False
 
     # What asyncpg asks of a loop and a transport.
 
     def create_future(self) -> Reply:
-        self.reply = Reply(self)
+        self.reply = Reply() if self._starting else _AwaitedReply(self.round_trip)
         return self.reply
 
     def get_debug(self) -> bool:
@@ -131,7 +142,7 @@ class Engine:
         if self.connection is None or self.reply.finished:
             return None
         self.protocol.connection_lost(None)
-        return self.reply.error and self.reply.error.__cause__
+        return self.reply.failure and self.reply.failure.__cause__
 
     def prepare(self, sql: str, name: str, record_class: type | None) -> Awaitable[Prepared]:
         """An unnamed statement is parsed again with each execution."""
@@ -139,38 +150,35 @@ class Engine:
             sql, None, named=name, use_cache=False, record_class=record_class
         )
 
-    def execute(
-        self, statement: Prepared, args: Sequence[Any], limit: int
-    ) -> Coroutine[Any, Any, tuple[list[Any], bytes | None, bool]]:
-        """Gives the rows, the tag, and whether the statement ran to its end."""
-        return self.protocol.bind_execute(  # type: ignore[no-any-return]
-            statement, args, "", limit, True, _NO_TIMEOUT
+    def bind(self, statement: Prepared, args: Sequence[Any], limit: int) -> Reply:
+        """Write the request. Its result: the rows, the tag, and whether it ran to its end."""
+        return self._start(
+            self.protocol.bind_execute(statement, args, "", limit, True, _NO_TIMEOUT)
         )
 
     def encode(self, statement: Prepared, args: Sequence[Any]) -> tuple[bytes, bytes]:
         """The Parse that an unnamed statement needs, and the Bind and Execute."""
-        self._offline(self.execute(statement, args, 0), messages.READY)
+        self.bind(statement, args, 0)
+        self.feed(messages.READY)
         request = bytes(self.output.pop()[: -len(messages.SYNC)])
         return self.take_output(), request
 
-    def decode(self, statement: Prepared, reply: bytes) -> tuple[list[Any], str]:
-        """The rows and tag in a reply to a statement."""
-        try:
-            operation = self.protocol.execute(statement, "", 0, True, _NO_TIMEOUT)
-            rows, tag, _ = self._offline(operation, reply + messages.READY)
-        finally:
-            self.output.clear()
+    def decode(self, statement: Prepared, answer: bytes) -> tuple[list[Any], str]:
+        """The rows and tag in the server's answer to a statement."""
+        reply = self._start(self.protocol.execute(statement, "", 0, True, _NO_TIMEOUT))
+        self.output.clear()
+        self.feed(answer + messages.READY)
+        rows, tag, _ = reply.result()
         return rows, (tag or b"").decode()
 
     def encode_copy(self, columns: Prepared, rows: list[Row]) -> bytes:
         """Rows in COPY's binary format, for the columns that a statement returns."""
         try:
-            operation = self.protocol.copy_in("", None, None, rows, columns, _NO_TIMEOUT)
-            self._offline(operation, _COPY_REPLY)
+            self._start(self.protocol.copy_in("", None, None, rows, columns, _NO_TIMEOUT))
             data = b"".join(copy_data[5:] for copy_data in self.output[1:-1])
         finally:
             self.output.clear()
-            if not self.reply.finished:  # a value was refused, and asyncpg awaits the server
+            if not self.reply.finished:
                 self.feed(_COPY_REPLY)
         return data[len(COPY_HEADER) : -len(COPY_TRAILER)]
 
@@ -185,18 +193,14 @@ class Engine:
     def columns(statement: Prepared) -> tuple[asyncpg.types.Attribute, ...]:
         return statement._get_attributes()  # type: ignore[no-any-return]
 
-    def _offline(self, operation: Coroutine[Any, Any, Any], made_up_reply: bytes) -> Any:
-        online, self.round_trip = self.round_trip, self._answer_offline
-        self._made_up = made_up_reply
+    def _start(self, operation: Awaitable[object]) -> Reply:
+        """Run an operation whose last step is to await its reply."""
+        self._starting = True
         try:
-            operation.send(None)
-        except StopIteration as finished:
-            return finished.value
+            for _ in operation.__await__():
+                raise AssertionError("asyncpg waited for something other than its reply")
         finally:
-            self.round_trip, self._made_up = online, b""
-        raise AssertionError("asyncpg waited for something other than its reply")
-
-    async def _answer_offline(self, reply: Reply) -> Any:
-        if not reply.finished:
-            self.feed(self._made_up)
-        return reply.result()
+            self._starting = False
+        if self.reply.failure is not None:
+            raise self.reply.failure
+        return self.reply

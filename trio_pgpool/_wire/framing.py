@@ -20,7 +20,7 @@ import re
 import struct
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from . import messages
 
@@ -30,47 +30,26 @@ _ASYNCHRONOUS = b"NSA"
 _COMPLETE, _EMPTY, _ERROR, _READY = b"CIEZ"
 
 
-class Decoding(Protocol):
-    """An operation of asyncpg's that waits for its reply."""
-
-    finished: bool
-
-
 class Exchange:
-    """The reply to one request."""
+    """The reply to one request. The defaults are the class's, so that making one costs little."""
 
-    __slots__ = (
-        "decoding",
-        "done",
-        "error",
-        "interruptible",
-        "keep",
-        "kept",
-        "status",
-        "tag",
-        "usual",
-        "waiter",
-        "wake_early",
-    )
+    for_asyncpg = False
+    finished = False  # asyncpg has its result
+    usual = b""
+    keep = b""  # the kinds of message to collect in `kept`
+    interruptible = False  # worth a cancel request once nobody waits for it
+    settled = False  # the reply is in, or will never come
+    status = 0  # from ReadyForQuery; stays 0 if that never came
+    tag = b""  # the last CommandComplete or EmptyQueryResponse, where we walked the reply
+    error = b""  # likewise, the ErrorResponse
+    waiter: Any = None
+    wake_early = False  # also when `kept` grows
 
-    def __init__(
-        self,
-        decoding: Decoding | None = None,
-        usual: bytes = b"",
-        keep: bytes = b"",
-        interruptible: bool = False,
-    ) -> None:
-        self.decoding = decoding
+    def __init__(self, usual: bytes = b"", keep: bytes = b"", interruptible: bool = False) -> None:
         self.usual = usual
-        self.keep = keep  # the kinds of message to collect in `kept`
+        self.keep = keep
         self.kept: list[bytes] = []
-        self.interruptible = interruptible  # worth a cancel request once nobody waits for it
-        self.done = False
-        self.status = 0  # from ReadyForQuery; stays 0 if that never came
-        self.tag = b""  # the last CommandComplete or EmptyQueryResponse, where we walked the reply
-        self.error = b""  # likewise, the ErrorResponse
-        self.waiter: Any = None
-        self.wake_early = False  # also when `kept` grows
+        self.interruptible = interruptible
 
 
 class Unexpected(Exception):
@@ -105,7 +84,7 @@ class Replies:
         position, size = 0, len(data)
         while position < size:
             exchange = owed[0] if owed else None
-            if exchange is not None and exchange.decoding is not None:
+            if exchange is not None and exchange.for_asyncpg:
                 ready = _find_ready(data, position)
                 if ready is None:
                     # The last bytes may be the start of a ReadyForQuery.
@@ -114,7 +93,7 @@ class Replies:
                     return self._hold(data[end:], 0)
                 end = ready.end()
                 self.to_asyncpg(data[position:end])
-                if exchange.decoding.finished:
+                if exchange.finished:
                     self._finish(data[end - 1])
             elif exchange and exchange.usual and data.startswith(exchange.usual, position):
                 end = position + len(exchange.usual)
@@ -136,7 +115,7 @@ class Replies:
 
     def abandon(self) -> None:
         """No more bytes will come: finish every exchange, without a status."""
-        if self.owed and self.owed[0].decoding is not None:
+        if self.owed and self.owed[0].for_asyncpg:
             self.to_asyncpg(bytes(self._held))  # the end of a FATAL, perhaps
         while self.owed:
             self._finish(0)
@@ -167,7 +146,7 @@ class Replies:
     def _finish(self, status: int) -> None:
         exchange = self.owed.popleft()
         self.status = exchange.status = status
-        exchange.done = True
+        exchange.settled = True
         if (waiter := exchange.waiter) is not None:
             exchange.waiter = None
             self._wake(waiter)

@@ -66,7 +66,7 @@ class Link:
 
     def wait(self, exchange: Exchange) -> Awaitable[object]:
         """Until the reply is in, or the link breaks. A cancellation only stops the waiting."""
-        if exchange.done:
+        if exchange.settled:
             return _at_once()
         exchange.waiter = current_task()
 

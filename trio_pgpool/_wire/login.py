@@ -293,7 +293,7 @@ async def _authenticate(link: Link, engine: LoginEngine) -> None:
             if engine.reply.finished:  # asyncpg refuses the method, or the server's proof
                 return None
         exchange.kept.clear()
-        if exchange.done:
+        if exchange.settled:
             link.check(exchange)
             return engine.feed(messages.READY)
         link.send(engine.take_output())

@@ -6,7 +6,7 @@ with COMMIT. So n statements cost n + 1 round trips, and a transaction without a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
 from typing import Any
 
 import asyncpg
@@ -44,7 +44,7 @@ class Session:
         self._reset: Exchange | None = None
         self._savepoint_to_undo: str | None = None
         self.lend(Terms({}), None, 0)
-        engine.round_trip = self._round_trip
+        engine.round_trip = self.round_trip
 
     def lend(self, terms: Terms, notices: list[Notice] | None, schema_version: int) -> None:
         """Get ready for a transaction. Nothing is sent yet."""
@@ -74,17 +74,20 @@ class Session:
         self, sql: str, args: Sequence[Any], limit: int, record_class: type | None
     ) -> tuple[list[Any], bytes | None, bool]:
         """The rows, the tag, and whether the statement ran to its end."""
-        statement = self.cached(sql, record_class)
-        if statement is not None:
-            before = self.executions
+        reply = None
+        if (reused := self.cached(sql, record_class)) is not None:
             try:
-                return await self.engine.execute(statement, args, limit)
-            except asyncpg.PostgresError as error:
-                if self.executions != before:
-                    raise_if_stale(error)
-                    raise
-                # An argument did not fit, perhaps only the types from before a migration.
-        return await self.engine.execute(await self.prepare(sql, record_class), args, limit)
+                reply = self.engine.bind(reused, args, limit)
+            except asyncpg.DataError:
+                reused = None  # perhaps the argument misfits only the types from before a migration
+        if reply is None:
+            reply = self.engine.bind(await self.prepare(sql, record_class), args, limit)
+        await self._send(reply)
+        if not reply.status:
+            raise self.link.error()
+        if reply.failure is not None and reused is not None:
+            raise_if_stale(reply.failure)
+        return reply.result()  # type: ignore[no-any-return]
 
     async def execute(self, sql: str) -> str:
         """Run SQL without arguments, which may be a script. Gives the last tag."""
@@ -198,18 +201,21 @@ class Session:
     def close_cursor(self, name: str) -> None:
         self._deferred += messages.close_portal(name)
 
-    async def _round_trip(self, reply: Reply) -> Any:
-        """Send what asyncpg has just written, and give it the reply."""
+    def _send(self, reply: Reply) -> Awaitable[object]:
+        """Send what asyncpg has just written. Await the result to wait for the reply."""
         request = self.engine.take_output()
-        if request.endswith(FLUSH):
-            return await self._describe(request, reply)
-        exchange = Exchange(reply, b"", b"", True)
-        link = self.link
-        link.send(self.take_lead() + request, exchange)
+        if self._deferred or not self.begun:
+            request = self.take_lead() + request
+        self.link.send(request, reply)
         self.executions += 1
-        await link.wait(exchange)
-        if not exchange.status:
-            raise link.error()
+        return self.link.wait(reply)
+
+    async def round_trip(self, reply: Reply) -> Any:
+        if self.engine.output[-1][-len(FLUSH) :] == FLUSH:
+            return await self._describe(self.engine.take_output(), reply)
+        await self._send(reply)
+        if not reply.status:
+            raise self.link.error()
         return reply.result()
 
     async def _describe(self, request: bytes, reply: Reply) -> Prepared:
@@ -284,7 +290,7 @@ class Session:
         """Send COMMIT, with the reset behind it. Does not wait for it."""
         self.link.refresh()  # if it died while the block ran, that is no unknown commit
         self.check_open()
-        exchange = Exchange(None, control.USUAL_COMMIT_REPLY)
+        exchange = Exchange(control.USUAL_COMMIT_REPLY)
         self._end_with(control.COMMIT, exchange)
         return exchange
 
@@ -328,7 +334,7 @@ class Session:
 
     def _end_with(self, request: bytes, *exchanges: Exchange) -> None:
         """One write: given a gap before the reset, a pooler would lend the session as it is."""
-        self._reset = Exchange(None, self.control.usual_reset_reply)
+        self._reset = Exchange(self.control.usual_reset_reply)
         self.link.send(request + self._reset_request(), *exchanges, self._reset)
         self.begun = self.ended = True
 

@@ -68,10 +68,9 @@ class Statements:
         return closes
 
 
-def raise_if_stale(error: asyncpg.PostgresError) -> None:
+def raise_if_stale(error: BaseException) -> None:
     """For an error from a statement that was prepared earlier: name it stale, if it may be."""
-    fields = error.as_dict()
-    inside_a_function = "context" in fields
+    inside_a_function = getattr(error, "context", None) is not None
     if (isinstance(error, _TYPE_ERRORS) and not inside_a_function) or (
         isinstance(error, asyncpg.InternalServerError) and "cache lookup failed" in error.args[0]
     ):
