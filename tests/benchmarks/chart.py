@@ -5,11 +5,17 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 
-from .contenders import BASELINE, CONTENDERS, OURS
+from .contenders import BASELINE, CONTENDERS, FRESH, OURS
 from .workloads import CONNECTIONS, TASKS, WORKLOADS
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = {OURS: "#0072b2", "uvloop": "#e69f00", "psycopg": "#009e73", "triopg": "#cc79a7"}
+COLOURS = {
+    OURS: "#0072b2",
+    FRESH: "#999999",
+    "uvloop": "#e69f00",
+    "psycopg": "#009e73",
+    "triopg": "#cc79a7",
+}
 INK = "#333333"
 
 
@@ -49,7 +55,7 @@ def draw(ratios, path):
     )
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(handles=handles, loc="outside upper center", ncols=5, frameon=False, fontsize=9)
+    figure.legend(handles=handles, loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     # No date and no random ids, so that an SVG changes only with its figures.
     with matplotlib.rc_context({"svg.hashsalt": "trio_pgpool"}):
         figure.savefig(path, dpi=130, metadata={"Date": None})

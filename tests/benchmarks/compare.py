@@ -5,7 +5,7 @@ import itertools
 
 from . import report
 from .checks import expect
-from .contenders import BASELINE, CONTENDERS, OURS
+from .contenders import BASELINE, CONTENDERS, FRESH, OURS
 from .workers import interleave, open_worker, warm_up_time
 from .workloads import BANK, CONNECTIONS, SCALE, TASKS, WORKLOADS
 
@@ -28,11 +28,11 @@ def _open_contenders(stage, key, names, seconds, notes):
         stage.sql(BANK)
     with stage.open_route(workload.route, notes) as port, contextlib.ExitStack() as stack:
         for name in names:
-            title, runtime, client, _ = CONTENDERS[name]
+            title, runtime, client, _, aged = CONTENDERS[name]
             dsn = stage.dsn(f"{key}.{name}", port, tls=workload.route == "tls")
             options = {"client": client, "workload": key, "dsn": dsn}
             workers[name] = stack.enter_context(
-                open_worker(title, runtime, "load:transactions", **options)
+                open_worker(title, runtime, "load:transactions", aged, **options)
             )
             take_turn(name, seconds=warm_up_time(seconds))
         yield take_turn
@@ -77,13 +77,15 @@ def run(stage, keys, names, rounds, seconds):
         for key, turns in results.items()
     }
     _report_ratios(results, ratios, names)
+    if FRESH in names:
+        _report_fresh(results)
     report.paragraph("\n".join(f"- {note}" for note in notes))
     _report_details(results)
     return ratios
 
 
 def _report_ratios(results, ratios, names):
-    peers = [name for name in names if name not in (OURS, BASELINE)]
+    peers = [name for name in names if name not in (OURS, BASELINE, FRESH)]
     report.heading("Throughput, relative to asyncpg's pool on asyncio")
     report.paragraph(
         f"{CONNECTIONS} connections, {TASKS} tasks. Each ratio is taken within a round, and shown "
@@ -103,6 +105,17 @@ def _report_ratios(results, ratios, names):
         rows.append([workload.title, ours, target, *others, "; ".join(faster) or "none"])
     titles = [CONTENDERS[name].title for name in peers]
     report.table(["workload", CONTENDERS[OURS].title, "target", *titles, "loses to"], rows)
+
+
+def _report_fresh(results):
+    report.paragraph("Relative to the same pool in a process whose malloc is still fresh:")
+    rows = []
+    for key, turns in results.items():
+        ratios = {name: report.ratios(turns[name], turns[FRESH]) for name in turns}
+        target = report.verdict(ratios[OURS], at_least=WORKLOADS[key].target)
+        uvloop = report.spread(ratios["uvloop"]) if "uvloop" in ratios else ""
+        rows.append([WORKLOADS[key].title, report.spread(ratios[OURS]), target, uvloop])
+    report.table(["workload", CONTENDERS[OURS].title, "target", CONTENDERS["uvloop"].title], rows)
 
 
 def _report_details(results):

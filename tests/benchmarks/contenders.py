@@ -9,6 +9,7 @@ class Contender(NamedTuple):
     runtime: str
     client: str  # a module of `jobs`
     needs: tuple[str, ...] = ()
+    aged: bool = True  # see `jobs.__main__.age_allocator`
 
     def missing(self):
         return [name for name in self.needs if find_spec(name) is None]
@@ -16,9 +17,11 @@ class Contender(NamedTuple):
 
 OURS = "ours"
 BASELINE = "asyncpg"
+FRESH = "fresh"
 CONTENDERS = {
     OURS: Contender("trio_pgpool", "trio", "client_ours"),
     BASELINE: Contender("asyncpg, asyncio", "asyncio", "client_asyncpg"),
+    FRESH: Contender("asyncpg, asyncio, fresh malloc", "asyncio", "client_asyncpg", aged=False),
     "uvloop": Contender("asyncpg, uvloop", "uvloop", "client_asyncpg", ("uvloop",)),
     "psycopg": Contender(
         "psycopg_pool, uvloop",

@@ -47,11 +47,11 @@ class Worker:
 
 
 @contextlib.contextmanager
-def open_worker(name, runtime, job, **options):
+def open_worker(name, runtime, job, aged=True, **options):
     """A job of `jobs`, connected and idle until it is asked."""
     with spawn("jobs") as process:
         worker = Worker(name, process)
-        worker.ask(runtime=runtime, job=job, options=options)
+        worker.ask(runtime=runtime, job=job, aged=aged, options=options)
         yield worker
 
 

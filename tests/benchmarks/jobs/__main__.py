@@ -62,8 +62,9 @@ def age_allocator():
 
 
 def main():
-    age_allocator()
     order = json.loads(sys.stdin.readline())
+    if order["aged"]:
+        age_allocator()
     loop = pkgutil.resolve_name(order["runtime"])
     runtime = OnTrio(loop) if order["runtime"] == "trio" else OnAsyncio(loop.run)
     job = pkgutil.resolve_name(f"{__package__}.{order['job']}")
