@@ -34,6 +34,7 @@ class Exchange:
     """The reply to one request. The defaults are the class's, so that making one costs little."""
 
     for_asyncpg = False
+    for_asyncpg_after = b""  # the kinds of message at which it becomes so
     finished = False  # asyncpg has its result
     usual = b""
     keep = b""  # the kinds of message to collect in `kept`
@@ -127,7 +128,10 @@ class Replies:
     def _deal(self, kind: int, whole: bytes, exchange: Exchange | None) -> None:
         if kind == _ERROR and (exchange is None or _is_fatal(whole)):
             raise Unexpected(whole)
-        if exchange is not None and kind in exchange.keep:
+        if exchange is not None and kind in exchange.for_asyncpg_after:
+            exchange.for_asyncpg, exchange.kept = True, [whole]
+            self.to_asyncpg(whole)
+        elif exchange is not None and kind in exchange.keep:
             exchange.kept.append(whole)
             if exchange.wake_early and (waiter := exchange.waiter) is not None:
                 exchange.waiter = None

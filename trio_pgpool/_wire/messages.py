@@ -85,6 +85,10 @@ def command_complete(tag: str) -> bytes:
     return message(b"C", tag.encode() + b"\0")
 
 
+def parameter_description(types: list[int]) -> bytes:
+    return message(b"t", struct.pack(f"!H{len(types)}I", len(types), *types))
+
+
 def read_tag(whole: bytes) -> str:
     """The tag of a CommandComplete; an EmptyQueryResponse has an empty one."""
     return whole[5:-1].decode()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, TypeAlias
 
 import asyncpg
@@ -11,7 +12,7 @@ from . import messages
 from .engine import Notice, Prepared
 from .framing import Exchange
 from .session import Session
-from .statements import raise_if_stale
+from .statements import Cached, raise_if_stale
 
 # A request is sent once it reaches either size: this bounds memory, and the time that other
 # tasks wait while we encode.
@@ -34,20 +35,22 @@ class Pipeline:
         self._request = bytearray()
         self._queued: list[Prepared] = []
         self._reused: set[Prepared] = set()
+        self._asked: list[Cached] = []
 
     async def add(self, sql: str, args: Sequence[Any], record_class: type | None) -> Prepared:
         session = self._session
         if self._is_full():
             await self.flush()
-        statement = session.cached(sql, record_class)
-        if statement is not None:
+        if (cached := session.cached(sql, record_class)) is not None:
+            ask = monotonic() >= cached.ask_at and cached not in self._asked
             try:
-                self._queue(statement, args)
+                self._queue(cached.statement, args, cached.question() if ask else b"")
             except asyncpg.DataError:
                 pass  # perhaps the argument misfits only the types from before a migration
             else:
-                self._reused.add(statement)
-                return statement
+                self._reused.add(cached.statement)
+                self._asked += [cached] * ask
+                return cached.statement
         await self.flush()  # the statement may depend on those before it
         statement = await session.prepare(sql, record_class)
         self._queue(statement, args)
@@ -65,10 +68,14 @@ class Pipeline:
         session = self._session
         request = session.take_lead() + _START + self._request + messages.SYNC
         self._request.clear()
-        exchange = Exchange(keep=b"3CIDN" if self._on_result else b"3CI", interruptible=True)
+        exchange = Exchange(keep=b"3tCIDN" if self._on_result else b"3tCI", interruptible=True)
         session.link.send(request, exchange)
         session.executions += 1
         await session.link.wait(exchange)
+        answers = (whole for whole in exchange.kept if whole.startswith(b"t"))
+        for cached, answer in zip(self._asked, answers, strict=False):
+            cached.check_answer(answer)
+        self._asked.clear()
         finished = self._deliver(exchange.kept, queued)
         if exchange.error and finished < len(queued) and exchange.status:
             statement = queued[finished]
@@ -81,8 +88,9 @@ class Pipeline:
     def _is_full(self) -> bool:
         return len(self._queued) >= _MOST_EXECUTIONS or len(self._request) >= _MOST_BYTES
 
-    def _queue(self, statement: Prepared, args: Sequence[Any]) -> None:
+    def _queue(self, statement: Prepared, args: Sequence[Any], lead: bytes = b"") -> None:
         parse, execute = self._session.engine.encode(statement, args)
+        self._request += lead
         if not (self._queued and self._queued[-1] is statement):
             self._request += parse
         self._request += execute

@@ -7,6 +7,7 @@ with COMMIT. So n statements cost n + 1 round trips, and a transaction without a
 from __future__ import annotations
 
 from collections.abc import Awaitable, Hashable, Sequence
+from time import monotonic
 from typing import Any
 
 import asyncpg
@@ -77,16 +78,22 @@ class Session:
         reply = None
         if (reused := self.cached(sql, record_class)) is not None:
             try:
-                reply = self.engine.bind(reused, args, limit)
+                reply = self.engine.bind(reused.statement, args, limit)
             except asyncpg.DataError:
                 reused = None  # perhaps the argument misfits only the types from before a migration
         if reply is None:
             reply = self.engine.bind(await self.prepare(sql, record_class), args, limit)
+        elif reused is not None and monotonic() >= reused.ask_at:
+            self.engine.output.insert(0, memoryview(reused.question()))
+            reply.for_asyncpg, reply.for_asyncpg_after = False, b"tE"
         await self._send(reply)
         if not reply.status:
             raise self.link.error()
-        if reply.failure is not None and reused is not None:
-            raise_if_stale(reply.failure)
+        if reused is not None:
+            if reply.for_asyncpg_after and reply.kept[0].startswith(b"t"):
+                reused.check_answer(reply.kept[0])
+            if reply.failure is not None:
+                raise_if_stale(reply.failure)
         return reply.result()  # type: ignore[no-any-return]
 
     async def execute(self, sql: str) -> str:
@@ -101,15 +108,14 @@ class Session:
         exchange = await self.link.ask(request, Exchange(interruptible=True), sql)
         return messages.read_tag(exchange.tag)
 
-    def cached(self, sql: str, record_class: type | None) -> Prepared | None:
+    def cached(self, sql: str, record_class: type | None) -> Cached | None:
         """The statement, admitted, if it is prepared already."""
         if not self._caching or type(sql) is not str:
             return None
         cached = self._statements.get(self._key(sql, record_class))
-        if cached is None:
-            return None
-        self._note(cached.verdict)
-        return cached.statement
+        if cached is not None:
+            self._note(cached.verdict)
+        return cached
 
     async def prepare(self, sql: str, record_class: type | None, *, keep: bool = True) -> Prepared:
         keep = keep and self._caching

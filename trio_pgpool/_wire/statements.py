@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import NamedTuple
+from time import monotonic
 
 import asyncpg
 
 from .._sql import Verdict
 from . import messages
-from .engine import Prepared
+from .engine import Engine, Prepared
 
 _CAPACITY = 256
+TRUSTED_SECONDS = 1.0
 
 # The server parses a statement again after a migration, but keeps its parameter types. If a
 # column's type has changed, that shows as a type error in a statement that used to work.
@@ -24,9 +26,29 @@ _TYPE_ERRORS = (
 )
 
 
-class Cached(NamedTuple):
-    statement: Prepared
-    verdict: Verdict
+class Cached:
+    """A prepared statement, and the question whether its parameter types are still right.
+
+    A former type can also fit without an error, and round the value: `real` for a column that is
+    now `double precision`. So an execution now and then has the server describe the SQL afresh.
+    """
+
+    __slots__ = ("_description", "ask_at", "statement", "verdict")
+
+    def __init__(self, statement: Prepared, verdict: Verdict) -> None:
+        self.statement = statement
+        self.verdict = verdict
+        types = Engine.parameter_types(statement)
+        self._description = messages.parameter_description(types)
+        self.ask_at = monotonic() + TRUSTED_SECONDS if types else math.inf
+
+    def question(self) -> bytes:
+        return messages.describe(self.statement.query)
+
+    def check_answer(self, description: bytes) -> None:
+        if description != self._description:
+            raise _stale("the types of its parameters have changed")
+        self.ask_at = monotonic() + TRUSTED_SECONDS
 
 
 class Statements:
@@ -74,6 +96,10 @@ def raise_if_stale(error: BaseException) -> None:
     if (isinstance(error, _TYPE_ERRORS) and not inside_a_function) or (
         isinstance(error, asyncpg.InternalServerError) and "cache lookup failed" in error.args[0]
     ):
-        raise asyncpg.InvalidCachedStatementError(
-            f"a cached statement no longer fits the schema: {error.args[0]}"
-        ) from error
+        raise _stale(error.args[0]) from error
+
+
+def _stale(why: str) -> asyncpg.InvalidCachedStatementError:
+    return asyncpg.InvalidCachedStatementError(
+        f"a cached statement no longer fits the schema: {why}"
+    )
