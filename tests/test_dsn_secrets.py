@@ -104,3 +104,13 @@ def test_nor_does_a_password_show_from_the_environment():
 def test_the_error_says_what_to_escape(raw, escape):
     with pytest.raises(ValueError, match=escape):
         parse_dsn(f"postgresql://app:4711{raw}Zq@db/shop", {})
+
+
+def test_a_password_inside_the_user_is_refused_and_a_real_colon_can_be_had():
+    assert parse_or_refuse("postgresql://app%3AZq@db") is None
+    assert parse_or_refuse("host=db user=app:Zq") is None
+    assert parse_or_refuse("postgresql://a%3Ab@db?password=").user == "a:b"
+
+
+def test_a_security_parameter_behind_a_wrong_separator_is_refused():
+    assert parse_or_refuse("postgresql://db?application_name=x?channel_binding=require") is None

@@ -225,3 +225,5 @@ async def test_the_cache_follows_changes_and_reloads_after_a_gap(pg_dsn, pg_pool
 
         await pg_pool.execute("delete from prices")
         assert await read_line(process.stdout) == "updated {}"
+        await pg_pool.execute("truncate prices")
+        assert await read_line(process.stdout) == "reloaded {}"

@@ -403,6 +403,7 @@ def test_a_name_must_be_text():
         ("set app.tenant = acme; select a", "set app.tenant = ?; select a"),
         ('SET LOCAL search_path TO acme, "Acme"', "SET LOCAL search_path TO ?, ?"),
         ("set role acme", "set role ?"),
+        ("create function f() set app.key = acme", "create function f() set app.key = ?"),
         ("alter role app set app.key=acme", "alter role app set app.key=?"),
         ("update t set a = b", "update t set a = b"),
         ("select 'left open", "select ?"),

@@ -176,3 +176,42 @@ def test_quiet():
     assert "trio_asyncio" not in sys.modules  # which would patch asyncio
 """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+@WITH_AND_WITHOUT_XDIST
+def test_each_parameter_of_a_migration_has_a_template_with_its_settings(pytester, workers):
+    pytester.makepyfile("""
+        import pytest, trio_pgpool
+
+        @pytest.fixture(scope="session", params=["one", "two"])
+        def version(request):
+            return request.param
+
+        @pytest.fixture(scope="session")
+        def pg_migrate(request, version):
+            async def migrate(dsn):
+                async with trio_pgpool.open_pool(dsn, size=1) as pool:
+                    name = await pool.fetchval("select current_database()")
+                    await pool.execute(f'''
+                        create schema "My App";
+                        create table "My App".made as select '{version} {request.param}';
+                        alter database {name} set search_path = "My App", public;
+                        alter role current_user in database {name} set app.mode = 'a=b';
+                    ''')
+            return migrate
+
+        async def check(pool, expected):
+            assert await pool.fetchval("table made") == expected
+            assert await pool.fetchval("show app.mode") == "a=b"
+
+        @pytest.mark.trio
+        @pytest.mark.parametrize("pg_migrate", ["a"], indirect=True)
+        async def test_a(pg_pool, version):
+            await check(pg_pool, f"{version} a")
+
+        @pytest.mark.trio
+        @pytest.mark.parametrize("pg_migrate", ["b"], indirect=True)
+        async def test_b(pg_pool, version):
+            await check(pg_pool, f"{version} b")
+    """)
+    pytester.runpytest_subprocess(workers).assert_outcomes(passed=4)

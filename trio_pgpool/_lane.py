@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import trio
 
-from ._backoff import delays
-from ._errors import CommitUnknown, is_retryable
+from ._errors import CommitUnknown
 from ._rows import Row
-
-# Takes the rows, and a function to call once it has a connection. Returns when they are committed.
-WriteBatch: TypeAlias = Callable[[list[Row], Callable[[], None]], Awaitable[None]]
-
-_RETRY_DELAYS = (0.02, 1.0)
 
 
 class Lane:
@@ -25,9 +19,9 @@ class Lane:
         self.capacity = 4 * batch_rows
         self.written = 0
         self.batches = 0
-        self.retries = 0
         self.uncertain = 0  # rows at the front whose COMMIT got no answer
-        self.senders = trio.StrictFIFOLock()  # held by the one that waits for room
+        self.senders = trio.StrictFIFOLock()  # those that found no room
+        self.is_awaited = False  # the first of them waits for it, and must not be overtaken
         self.progress = trio.lowlevel.ParkingLot()
         self._batch_rows = batch_rows
         self._max_delay = max_delay
@@ -52,7 +46,7 @@ class Lane:
         self._waiting.cancel()
         return self._hurry_until
 
-    async def run(self, write: WriteBatch, patience: float) -> NoReturn:
+    async def run(self, write: Callable[[list[Row]], Awaitable[None]]) -> NoReturn:
         while True:
             await self._until_due()
             batch = self.rows[: self._batch_rows]
@@ -60,7 +54,11 @@ class Lane:
             # may be older, and keep the earlier time.
             if len(batch) == len(self.rows):
                 self._oldest_at = trio.current_time()
-            await self._write(batch, write, patience)
+            try:
+                await write(batch)
+            except CommitUnknown:
+                self.uncertain = len(batch)
+                raise
             del self.rows[: len(batch)]
             self.written += len(batch)
             self.batches += 1
@@ -73,25 +71,3 @@ class Lane:
                     await trio.sleep_forever()
                 await trio.sleep_until(self._oldest_at + self._max_delay)
                 return
-
-    async def _write(self, batch: list[Row], write: WriteBatch, patience: float) -> None:
-        pauses = delays(*_RETRY_DELAYS)
-        while True:
-            try:
-                # A link that freezes mid-batch gives no error, so each attempt has a limit. It
-                # doubles, so that a server that is merely slow gets through in the end.
-                with trio.CancelScope() as attempt:
-
-                    def start_clock(limit: float = patience) -> None:
-                        attempt.relative_deadline = limit
-
-                    return await write(batch, start_clock)
-                patience *= 2
-            except CommitUnknown:
-                self.uncertain = len(batch)
-                raise
-            except Exception as error:
-                if not is_retryable(error):
-                    raise
-            await trio.sleep(next(pauses))
-            self.retries += 1

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from ssl import SSLContext
 from typing import Any, NoReturn
@@ -13,21 +12,17 @@ from typing import Any, NoReturn
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
-from ._errors import LaneError, PoolClosed, describe
+from ._errors import LaneError, PoolClosed, describe, involves, is_only
 from ._lane import Lane
-from ._loan import Loan
-from ._operations import destination, mutable_columns
+from ._lane_writer import Writer
+from ._operations import destination
 from ._options import Limits, Password, Server, Setup, check_count, check_seconds, make_endpoint
-from ._rows import Row, freeze_row, freeze_rows
+from ._rows import Row, detached, freeze_row, freeze_rows
 from ._sharding import Key, stable_hash
 from ._site import logger
 from ._statistics import LaneStatistics
 from ._supervisor import Supervisor
 from ._terms import Settings, Terms, check_settings
-from ._transaction import Transaction
-from ._wire.copy_rows import Destination
-
-_GRACES_PER_ATTEMPT = 6
 
 
 @asynccontextmanager
@@ -80,13 +75,14 @@ async def open_lanes(
     endpoint = make_endpoint(dsn, Server("", size=lanes, password=password, ssl=ssl), setup)
     terms = Terms(check_settings(settings))
     supervisor = Supervisor("lane", [endpoint], Limits(wait_timeout=math.inf, grace=grace))
-    writer = _Writer(supervisor, terms, into, table, len(columns))
-    opened = Lanes(writer, [Lane(batch_rows, max_delay) for _ in range(lanes)])
+    writer = Writer(supervisor, terms, into, table)
+    opened = Lanes(writer, len(columns), [Lane(batch_rows, max_delay) for _ in range(lanes)])
     try:
         async with supervisor.running(opened._drain):
             await supervisor.require_server()
-            await writer.try_out()
-            opened._start()
+            mutable = await writer.try_out()
+            # A codec of the user's may take any object for any column.
+            opened._start(mutable if setup is None else range(len(columns)))
             yield opened
             opened._closed = True
             await opened._drain()
@@ -98,42 +94,6 @@ async def open_lanes(
         opened._raise()
 
 
-class _Writer:
-    """How a batch gets into the table."""
-
-    def __init__(
-        self, supervisor: Supervisor, terms: Terms, into: Destination, table: str, width: int
-    ) -> None:
-        self.supervisor = supervisor
-        self.table = table
-        self.width = width
-        self.mutable: list[int] = []  # columns whose values a caller could change after `send`
-        self._terms = terms
-        self._into = into
-
-    async def try_out(self) -> None:
-        """Find out now, with no rows and no commit, what would stop the first batch."""
-        loan = Loan(self.supervisor, self._terms)
-        try:
-            async with Transaction(loan):
-                await loan.run("copy", None, self._into.write_again, [])
-                self.mutable = await loan.run("describe", None, mutable_columns, self._into)
-                raise _TriedOut
-        except _TriedOut:
-            pass
-
-    async def write(self, rows: list[Row], on_connection: Callable[[], None]) -> None:
-        loan = Loan(self.supervisor, self._terms)
-        loan.background = True
-        async with Transaction(loan):
-            on_connection()
-            await loan.run("copy", None, self._into.write_again, rows)
-
-
-class _TriedOut(Exception):
-    pass
-
-
 class Lanes:
     """What :func:`open_lanes` gives.
 
@@ -142,8 +102,10 @@ class Lanes:
     they are accepted, and a call that raises or is cancelled has accepted nothing.
     """
 
-    def __init__(self, writer: _Writer, lanes: list[Lane]) -> None:
+    def __init__(self, writer: Writer, width: int, lanes: list[Lane]) -> None:
         self._writer = writer
+        self._width = width
+        self._mutable: Sequence[int] = ()
         self._lanes = lanes
         self._scopes = [trio.CancelScope() for _ in lanes]
         self._running = 0
@@ -155,21 +117,21 @@ class Lanes:
     @enable_ki_protection
     async def send(self, row: Sequence[Any], *, key: Key | None = None) -> None:
         """Buffer one row. Waits while its lane is full."""
-        await self._send(self._detached([freeze_row(row, self._writer.width)]), key)
+        await self._send(self._detached([freeze_row(row, self._width)]), key)
 
     @enable_ki_protection
     async def send_many(self, rows: Iterable[Sequence[Any]], *, key: Key | None = None) -> None:
         """Buffer all the rows or none. More than a lane holds are accepted once it is empty."""
-        await self._send(self._detached(freeze_rows(rows, self._writer.width)), key)
+        await self._send(self._detached(freeze_rows(rows, self._width)), key)
 
     @enable_ki_protection
     def send_nowait(self, row: Sequence[Any], *, key: Key | None = None) -> None:
         """Like :meth:`send`, but raise :exc:`trio.WouldBlock` instead of waiting."""
         lane = self._lane_for(key)
-        rows = self._detached([freeze_row(row, self._writer.width)])
+        rows = self._detached([freeze_row(row, self._width)])
         if self._all_stopped.is_set() or self._closed:
             self._refuse()
-        if self._failure or lane.senders.locked() or not lane.has_room(1):
+        if self._failure or lane.is_awaited or not lane.has_room(1):
             raise trio.WouldBlock
         lane.accept(rows)
 
@@ -186,7 +148,7 @@ class Lanes:
             rows_buffered=sum(len(lane.rows) for lane in self._lanes),
             rows_written=sum(lane.written for lane in self._lanes),
             batches=sum(lane.batches for lane in self._lanes),
-            retries=sum(lane.retries for lane in self._lanes),
+            retries=self._writer.retries,
         )
 
     def _lane_for(self, key: Key | None) -> Lane:
@@ -195,31 +157,36 @@ class Lanes:
         return self._lanes[stable_hash(key) % len(self._lanes)]
 
     def _detached(self, rows: list[Row]) -> list[Row]:
-        if mutable := self._writer.mutable:
-            return [
-                tuple(_copied(value) if at in mutable else value for at, value in enumerate(row))
-                for row in rows
-            ]
-        return rows
+        return [detached(row, self._mutable) for row in rows] if self._mutable else rows
 
     async def _send(self, rows: list[Row], key: Key | None) -> None:
         lane = self._lane_for(key)
+        await checkpoint()
+        if lane.is_awaited or not lane.has_room(len(rows)):
+            await self._wait_for_room(lane, len(rows))
+        if self._failure:
+            await self._all_stopped.wait()  # only then is every row's fate known
+        if self._failure or self._closed:
+            self._refuse()
+        lane.accept(rows)
+
+    async def _wait_for_room(self, lane: Lane, count: int) -> None:
         async with lane.senders:
-            while not (lane.has_room(len(rows)) or self._failure or self._closed):
-                lane.hurry()
-                await lane.progress.park()
-            if self._failure:
-                await self._all_stopped.wait()  # only then is every row's fate known
-            if self._failure or self._closed:
-                self._refuse()
-            lane.accept(rows)
+            lane.is_awaited = True
+            try:
+                while not (lane.has_room(count) or self._failure or self._closed):
+                    lane.hurry()
+                    await lane.progress.park()
+            finally:
+                lane.is_awaited = False
 
     def _refuse(self) -> NoReturn:
         if self._failure:
             self._raise()
         raise trio.ClosedResourceError("lanes are usable only inside their `async with` block")
 
-    def _start(self) -> None:
+    def _start(self, mutable: Sequence[int]) -> None:
+        self._mutable = mutable
         for number, (lane, scope) in enumerate(zip(self._lanes, self._scopes, strict=True), 1):
             self._running += 1
             run = functools.partial(self._run, lane, scope)
@@ -227,10 +194,9 @@ class Lanes:
 
     @enable_ki_protection
     async def _run(self, lane: Lane, scope: trio.CancelScope) -> None:
-        supervisor = self._writer.supervisor
         try:
             with scope:
-                await lane.run(self._writer.write, _GRACES_PER_ATTEMPT * supervisor.limits.grace)
+                await lane.run(self._writer.write)
         except Exception as error:
             if self._failure is None and not isinstance(error, PoolClosed):
                 self._failure = error
@@ -266,6 +232,8 @@ class Lanes:
             uncertain += rows[: lane.uncertain]
             unwritten += rows[lane.uncertain :]
         why = describe(self._failure) if self._failure else "the last drain ran out of time (grace)"
+        if self._writer.setback and not self._failure:
+            why += f", after an attempt had failed ({self._writer.setback})"
         error = LaneError(
             f"the lanes to {self._writer.table} stopped: {why}. {len(unwritten)} rows are in "
             f"this error's `unwritten`, and {len(uncertain)} in `uncertain`",
@@ -273,8 +241,8 @@ class Lanes:
             uncertain,
         )
         self._raised[:] = [error]
+        if leaving_with and not (
+            is_only(leaving_with, trio.Cancelled) or involves(leaving_with, LaneError)
+        ):
+            raise error from leaving_with
         raise error from self._failure or leaving_with
-
-
-def _copied(value: Any) -> Any:
-    return bytes(value) if isinstance(value, memoryview) else copy.deepcopy(value)

@@ -78,6 +78,8 @@ def quote_name(name: str) -> str:
 def quote_names(names: Sequence[str]) -> str:
     if isinstance(names, str):
         raise TypeError(f"expected a list of column names, not the string {names!r}")
+    if isinstance(names, set | frozenset):
+        raise TypeError("expected a list of column names, not a set, which has no order")
     return ", ".join(map(quote_name, names))
 
 

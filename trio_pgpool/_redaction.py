@@ -56,7 +56,7 @@ def _without_values(sql: str) -> str:
         else:
             command = command or word
             in_value = sets and word in _BEFORE_A_SETTING
-            sets |= word == "set" and command in ("set", "alter")
+            sets |= word == "set" and command in ("set", "alter", "create")
         parts += [between, piece]
     return "".join([*parts, sql[done:]]).strip()
 

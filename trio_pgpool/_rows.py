@@ -1,9 +1,21 @@
 """Rows on their way into a binary COPY."""
 
+import copy
+import datetime
 from collections.abc import Iterable, Mapping, Sequence, Set
+from decimal import Decimal
+from types import MappingProxyType, NoneType
 from typing import Any, TypeAlias
+from uuid import UUID
+
+import asyncpg
 
 Row: TypeAlias = tuple[Any, ...]
+
+_IMMUTABLE = frozenset(
+    {NoneType, bool, int, float, Decimal, str, bytes, UUID}
+    | {datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
+)
 
 
 def freeze_row(row: Sequence[Any], width: int) -> Row:
@@ -23,3 +35,31 @@ def freeze_rows(rows: Iterable[Sequence[Any]], width: int) -> list[Row]:
     return [
         row if type(row) is tuple and len(row) == width else freeze_row(row, width) for row in rows
     ]
+
+
+def detached(row: Row, positions: Iterable[int]) -> Row:
+    """The row with the values at these positions copied, all the way down."""
+    values = list(row)
+    for position in positions:
+        values[position] = _copied(values[position])
+    return tuple(values)
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is list:
+        return list(map(_copied, value))
+    if kind is tuple or isinstance(value, asyncpg.Record):
+        return tuple(map(_copied, value))
+    if kind in (dict, MappingProxyType):
+        return {key: _copied(item) for key, item in value.items()}
+    if kind is memoryview:
+        return bytes(value)
+    if kind.__module__.startswith("asyncpg."):  # immutable, and some break `deepcopy`
+        return value
+    try:
+        return copy.deepcopy(value)
+    except TypeError as error:
+        raise TypeError(f"lanes copy each value, and cannot copy a {kind.__name__}") from error

@@ -16,6 +16,27 @@ logger = logging.getLogger("trio_pgpool")
 _QUIET_SECONDS = 30
 
 
+class QuietLog:
+    """At most one line of each kind in `_QUIET_SECONDS`, with a count of those left out."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._quiet_until: dict[str, float] = {}
+        self._unlogged: dict[str, int] = {}
+
+    def warn(self, template: str, cause: object) -> bool:
+        """The template takes the subject and the cause. True if the line was logged."""
+        now = trio.current_time()
+        if now < self._quiet_until.get(template, -math.inf):
+            self._unlogged[template] = self._unlogged.get(template, 0) + 1
+            return False
+        self._quiet_until[template] = now + _QUIET_SECONDS
+        skipped = self._unlogged.pop(template, 0)
+        suffix = f" ({skipped} more like this since the last)" if skipped else ""
+        logger.warning(template + suffix, self._subject, str(cause))
+        return True
+
+
 class Site:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -26,8 +47,7 @@ class Site:
         self.logins = 0
         self.failed_logins = 0
         self.connections_lost = 0
-        self._quiet_until: dict[str, float] = {}
-        self._unlogged: dict[str, int] = {}
+        self._log = QuietLog(endpoint.name)
         self._troubled = False
 
     def recycle(self) -> None:
@@ -59,13 +79,4 @@ class Site:
         self._warn("%s: lost a connection: %s", error)
 
     def _warn(self, template: str, cause: object) -> None:
-        """At most one line of each kind in `_QUIET_SECONDS`, with a count of those left out."""
-        now = trio.current_time()
-        if now < self._quiet_until.get(template, -math.inf):
-            self._unlogged[template] = self._unlogged.get(template, 0) + 1
-            return
-        self._quiet_until[template] = now + _QUIET_SECONDS
-        self._troubled = True
-        skipped = self._unlogged.pop(template, 0)
-        suffix = f" ({skipped} more like this since the last)" if skipped else ""
-        logger.warning(template + suffix, self.endpoint.name, str(cause))
+        self._troubled |= self._log.warn(template, cause)

@@ -10,12 +10,14 @@ import trio_pgpool
 SCHEMA = """
 create table if not exists prices (item text primary key, cents int not null);
 create or replace function announce_price() returns trigger language plpgsql as $$ begin
+    if tg_op = 'TRUNCATE' then perform pg_notify('prices', ''); end if;
     perform pg_notify('prices', item) from unnest(array[old.item, new.item]) item
     where item is not null;
     return null;
 end $$;
 create or replace trigger announce after insert or update or delete on prices
     for each row execute function announce_price();
+create or replace trigger announce_all after truncate on prices execute function announce_price();
 """
 
 
@@ -37,6 +39,9 @@ async def main():
                     case trio_pgpool.Gap(reason):
                         cache = await pool.run_transaction(load)
                         print(f"reloaded after {reason}", cache, flush=True)
+                    case trio_pgpool.Notification(payload=""):
+                        cache = await pool.run_transaction(load)
+                        print("reloaded", cache, flush=True)
                     case trio_pgpool.Notification(payload=item):
                         fresh = await pool.run_transaction(load, item)
                         cache.pop(item, None)

@@ -3,7 +3,7 @@
 import asyncpg
 import pytest
 
-from trio_pgpool import Statement, open_pool
+from trio_pgpool import ConnectError, Statement, open_pool
 from trio_pgpool._wire import statements
 
 INSERT = "insert into t values ($1) returning x"
@@ -49,3 +49,11 @@ async def test_errors_come_out_as_usual_while_types_are_checked(pg_dsn, admin, m
         with pytest.raises(asyncpg.UndefinedTableError):
             await pool.execute(INSERT, 5)
         assert pool.statistics().logins == 1
+
+
+async def test_a_missing_password_is_named_as_the_cause(pg_server, role, monkeypatch, tmp_path):
+    monkeypatch.delenv("PGPASSWORD", raising=False)
+    monkeypatch.setenv("PGPASSFILE", str(tmp_path / "none"))
+    with pytest.raises(ConnectError, match="no password was given"):
+        async with open_pool(f"postgresql://{role}@{pg_server.host}:{pg_server.port}/postgres"):
+            pass

@@ -32,7 +32,10 @@ _UNSUPPORTED: dict[str, tuple[str, ...]] = {
 }
 _SETTING_VARIABLES = {"PGDATESTYLE": "datestyle", "PGGEQO": "geqo", "PGTZ": "timezone"}
 # What a wrong separator leaves inside another value, as in "host=db;password=x".
-_SWALLOWED = re.compile(r"(?i)(?<![\w.])(password|passwd|pwd|ssl\w*)\s*=|://.*:.*@")
+_SWALLOWED = re.compile(
+    r"(?i)(?<![\w.])(password|passwd|pwd|ssl\w*|channel_binding|gssencmode|require_auth"
+    r"|requirepeer)\s*=|://.*:.*@"
+)
 
 
 class Parameters:
@@ -44,6 +47,12 @@ class Parameters:
         self.home = Path(environ.get("HOME") or os.path.expanduser("~"))
 
         self._add(given, "the connection string")
+        if ":" in given.get("user", "") and "password" not in given:
+            raise self.error(
+                "user",
+                "has a colon, so it may hold the password: escape the two apart, and leave the "
+                "colon between them raw. If the name has one, add an empty password parameter",
+            )
         for name in ("service", "servicefile"):
             self._add_variable(name, environ)
         if service := self.get("service"):

@@ -41,7 +41,7 @@ class Facts:
     def mismatch(self, session_attrs: str) -> str | None:
         """Why this is not what target_session_attrs asks for, if it is not."""
         if session_attrs in ("read-write", "primary") and self.standby:
-            return "it is a standby; to read from one, use Server(dsn, replica=True)"
+            return "it is a standby, which only a pool can use, as Server(dsn, replica=True)"
         if session_attrs == "read-write" and self.read_only:
             return "it is read-only; if that is meant, set target_session_attrs=any"
         if session_attrs == "read-only" and not self.read_only:

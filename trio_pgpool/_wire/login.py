@@ -220,6 +220,7 @@ class _Attempt:
         return self._tls_context
 
     async def _over(self, route: Route) -> Login:
+        password = self._password_for(route.host)
         sock, tls = await dial(route)
         # A cancel request goes the way that the session went.
         route = replace(route, tls=route.tls if tls else None, tls_optional=False)
@@ -232,11 +233,13 @@ class _Attempt:
             await engine.connect(
                 self._endpoint.target,
                 route.host,
-                self._password_for(route.host),
+                password,
                 functools.partial(_authenticate, link, engine),
             )
             return await self._prepare(link, engine)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(wrong := _root(error), asyncpg.InvalidPasswordError) and not password:
+                wrong.args = (f"{describe(wrong)}, since no password was given",)
             # Briefly, also when cancelled, so that the server has ended the session by then.
             with trio.move_on_after(_GOODBYE_SECONDS * bool(link.cancel_key), shield=True):
                 await link.aclose()

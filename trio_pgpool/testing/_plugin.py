@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import traceback
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import trio
@@ -22,8 +22,26 @@ from ._server import PostgresServer
 Migrate = Callable[[str], object]
 
 _RUN = pytest.StashKey[Run | RemoteRun]()
+_SETUPS = pytest.StashKey[dict[str, "_Setup"]]()
 _ORIGINS = pytest.StashKey[dict[int, str]]()
 _CHANNEL = "trio_pgpool_channel"
+# CREATE DATABASE leaves out what ALTER DATABASE has set. FROM CURRENT keeps lists intact.
+_COPY_SETTINGS = """
+do $$ declare
+    who regrole; entry text; name text; before text;
+begin
+    for who, entry in select setrole, unnest(setconfig) from pg_db_role_setting
+        join pg_database on oid = setdatabase where datname = '{template}'
+    loop
+        name := split_part(entry, '=', 1);
+        before := current_setting(name, true);
+        perform set_config(name, substr(entry, length(name) + 2), true);
+        execute format('alter %s database {name} set %I from current',
+            case when who <> 0 then format('role %s in', who) end, name);
+        perform set_config(name, before, true);
+    end loop;
+end $$
+"""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,7 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_ORIGINS] = {}
+    config.stash[_SETUPS], config.stash[_ORIGINS] = {}, {}
     if channel := getattr(config, "workerinput", {}).get(_CHANNEL):
         config.stash[_RUN] = RemoteRun(channel)
     else:
@@ -51,11 +69,30 @@ def pytest_configure_node(node: Any) -> None:
 def pytest_fixture_setup(fixturedef: Any, request: Any) -> Generator[None, object, object]:
     """Note where each pg_migrate value comes from, which names it alike in every worker."""
     value = yield
+    setups = request.config.stash[_SETUPS]
+    setups[fixturedef.argname] = setup = _Setup(
+        fixturedef.func,
+        (request.param_index, getattr(request, "param", None)),
+        request.node.nodeid if "request" in fixturedef.argnames else "",
+        [setups[name] for name in fixturedef.argnames if name in setups],
+    )
     if fixturedef.argname == "pg_migrate":
-        code = inspect.unwrap(fixturedef.func).__code__
-        origin = f"{code.co_filename}:{code.co_firstlineno}:{request.param_index}"
-        request.config.stash[_ORIGINS][id(value)] = "" if value is None else origin
+        request.config.stash[_ORIGINS][id(value)] = "" if value is None else setup.origin()
     return value
+
+
+class _Setup(NamedTuple):
+    """All that a fixture's value can depend on."""
+
+    function: Any
+    parameter: object
+    requester: str
+    arguments: list[_Setup]
+
+    def origin(self) -> str:
+        code = inspect.unwrap(self.function).__code__
+        place = code.co_filename, code.co_firstlineno, self.parameter, self.requester
+        return f"{place}({', '.join(argument.origin() for argument in self.arguments)})"
 
 
 def _trio_fixture(function: Callable[..., AsyncIterator[Any]]) -> Any:
@@ -103,7 +140,11 @@ def pg_dsn(pytestconfig: pytest.Config, pg_admin_dsn: str, _pg_template: str) ->
     """The DSN of this test's own database, a copy of the one that pg_migrate filled."""
     run, admin = pytestconfig.stash[_RUN], HiddenDsn(pg_admin_dsn)
     name = run.name_database(admin)
-    administer(admin, f'create database "{name}" template "{_pg_template}"')
+    administer(
+        admin,
+        f'create database "{name}" template "{_pg_template}"',
+        _COPY_SETTINGS.format(template=_pg_template, name=name),
+    )
     yield HiddenDsn(replace_dsn(admin, dbname=name))
     drop_database(admin, name)
     run.forget_database(name)

@@ -22,12 +22,13 @@ from ._server import PostgresServer, temporary_server
 _PATHS = ("bindir", "data_dir", "log_path")
 
 
-def administer(dsn: HiddenDsn, sql: str) -> None:
-    """Run one statement outside a transaction."""
+def administer(dsn: HiddenDsn, *statements: str) -> None:
+    """Run statements outside a transaction."""
 
     async def run() -> None:
         async with trio_pgpool.open_pool(dsn, size=1) as pool:
-            await pool.execute(sql, autocommit=True)
+            for sql in statements:
+                await pool.execute(sql, autocommit=True)
 
     trio.run(run)
 
