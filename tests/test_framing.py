@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_pgpool._wire.control import USUAL_COMMIT_REPLY
 from trio_pgpool._wire.engine import Reply
 from trio_pgpool._wire.framing import Exchange, Replies, Unexpected
 from trio_pgpool._wire.messages import command_complete, message
 
+USUAL_COMMIT_REPLY = message(b"2") + command_complete("COMMIT") + message(b"Z", b"I")
 NOTICE = message(b"N", b"SNOTICE\0Mhello\0\0")
 ERROR = message(b"E", b"SERROR\0C22012\0Mnot SFATAL\0\0")
 FATAL = message(b"E", b"SFATAL\0C57P01\0Mbye\0\0")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -11,7 +12,8 @@ from typing import IO, Any, TypeAlias, TypedDict
 
 import trio
 
-from ._rows import Row, freeze_row, freeze_rows
+from ._rows import Row, freeze_row, is_immutable
+from ._wire.copy_rows import Take
 
 Path: TypeAlias = str | os.PathLike[str]
 Output: TypeAlias = Path | IO[bytes] | Callable[[bytes], Awaitable[object]]
@@ -54,7 +56,13 @@ async def writing(output: Output) -> AsyncIterator[Callable[[bytes], Awaitable[o
     elif hasattr(output, "write"):
         yield _as_async(output.write)
     elif callable(output):
-        yield output
+
+        async def call(data: bytes) -> None:
+            if not inspect.isawaitable(result := output(data)):
+                raise TypeError("a function given as output must be async")
+            await result
+
+        yield call
     else:
         raise TypeError(
             f"output must be a path, a file or an async function, not {type(output).__name__}"
@@ -66,6 +74,8 @@ async def reading(source: Source) -> AsyncIterator[AsyncIterator[Any]]:
     if isinstance(source, str | os.PathLike):
         async with await trio.open_file(source, "rb") as file:
             yield _Reader(file.read)
+    elif isinstance(source, io.TextIOBase):
+        raise TypeError('source is a text file; open it with mode "rb"')
     elif hasattr(source, "read"):
         yield _Reader(_as_async(source.read))
     elif isinstance(source, AsyncIterable):
@@ -99,23 +109,29 @@ class _Reader:
         raise StopAsyncIteration
 
 
-def row_taker(records: Records, width: int) -> Callable[[int], Awaitable[list[Row]]]:
-    """A function that gives so many more rows, and fewer only at the end."""
+def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], bytes]) -> Take:
+    """Each row is encoded before its source can change a value that it has yielded."""
     if not isinstance(records, AsyncIterable):
         ready = iter(records)
 
-        async def take_ready(count: int) -> list[Row]:
-            return freeze_rows(itertools.islice(ready, count), width)
+        async def take_ready(count: int) -> tuple[bytes, int]:
+            tally = itertools.count()
+            counted = zip(itertools.islice(ready, count), tally, strict=False)
+            return encode(freeze_row(row, width) for row, _ in counted), next(tally)
 
         return take_ready
     coming = aiter(records)
 
-    async def take(count: int) -> list[Row]:
+    async def take(count: int) -> tuple[bytes, int]:
+        data, taken = bytearray(), 0
         rows: list[Row] = []
         async for row in coming:
             rows.append(freeze_row(row, width))
-            if len(rows) == count:
+            if not is_immutable(rows[-1]):
+                data += encode(rows)
+                rows.clear()
+            if (taken := taken + 1) == count:
                 break
-        return rows
+        return bytes(data) + encode(rows), taken
 
     return take

@@ -17,7 +17,8 @@ class Cursor:
     """The async iterator that :meth:`Transaction.cursor` returns.
 
     It is safe to abandon: the transaction's end closes it. Every step checks for cancellation,
-    and other tasks get to run at each page.
+    and other tasks get to run at each page. Once fetching a page has failed or been cancelled, it
+    raises :exc:`trio.BrokenResourceError`.
     """
 
     # DECLARE and FETCH rather than a named portal, which would not survive behind a pooler.
@@ -34,6 +35,7 @@ class Cursor:
         self._fetch: Prepared | None = None
         self._page: list[asyncpg.Record] = []  # in reverse
         self._finished = False
+        self._lost_a_page = False
 
     def __aiter__(self) -> Cursor:
         return self
@@ -65,13 +67,17 @@ class Cursor:
         self._finished = True
 
     async def _next_page(self, session: Session) -> list[asyncpg.Record]:
+        if self._lost_a_page:  # a savepoint's rollback does not rewind a cursor
+            raise trio.BrokenResourceError("this cursor was interrupted, and would skip rows")
         if self._fetch is None:
             session.admit(self._sql)
-            declare = f"DECLARE {self._name} NO SCROLL CURSOR FOR {self._sql}"
+            declare = f"DECLARE {self._name} NO SCROLL CURSOR FOR " + self._sql
             await session.fetch(declare, self._args, 0, None)
             # Never cached: the same FETCH has other columns for another cursor.
             fetch = f"FETCH {self._prefetch} FROM {self._name}"
             self._fetch = await session.prepare(fetch, self._record_class, keep=False)
         reply = session.engine.bind(self._fetch, (), 0)
+        self._lost_a_page = True
         page: list[asyncpg.Record] = (await session.round_trip(reply))[0]
+        self._lost_a_page = False
         return page

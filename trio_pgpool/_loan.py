@@ -16,6 +16,7 @@ from ._telemetry import TransactionObserver
 from ._terms import Terms
 from ._wire.engine import Notice
 from ._wire.session import Session
+from ._wire.statements import stale_composite
 
 T = TypeVar("T")
 
@@ -125,10 +126,14 @@ class Loan:
             self._doom = error
         if lease.session.link.replies.owed:
             lease.lender.summon(lease)
-        if isinstance(error, STALE_STATEMENT):
+        stale = stale_composite(error)
+        if stale or isinstance(error, STALE_STATEMENT) or lease.session.engine.doubts_types:
             self._supervisor.schema_version += 1
             lease.session.forget_statements(self._supervisor.schema_version)
-        elif lease.session.stopped_being_writable(error):
+            if stale:
+                self._doom = stale
+                raise stale from error
+        if lease.session.stopped_being_writable(error):
             lease.lender.site.stopped_being_writable(lease.lender.generation)
             link = lease.session.link
             link.break_off(f"the server stopped being writable: {describe(error)}", error)
@@ -140,7 +145,7 @@ class Loan:
         return f"trio_pgpool_{self._names}"
 
     def close_cursor(self, name: str) -> None:
-        if self.is_open and self._doom is None:
+        if self.is_open:
             self._lease.session.close_cursor(name)
 
     # Savepoints.

@@ -8,6 +8,7 @@ from typing import Any
 from ._batch import Result, Statement, check_row_count
 from ._copy_io import Output, Records, Source, reading, row_taker, writing
 from ._lexer import quote_names, quote_table
+from ._rows import Row
 from ._wire import copy
 from ._wire.copy_rows import Destination
 from ._wire.engine import Notice
@@ -39,7 +40,7 @@ async def execute_many(
             if statement is None:
                 statement = await pipeline.add(sql, args, record_class)
             else:
-                await pipeline.repeat(statement, args)
+                statement = await pipeline.repeat(statement, args, record_class)
         except Exception as error:
             error.add_note(f"while item {number} was added; earlier ones were on their way")
             raise
@@ -99,8 +100,13 @@ def destination(
 
 async def copy_records(session: Session, into: Destination, records: Records) -> str:
     columns = await into.describe(session)
-    take = row_taker(records, len(session.engine.columns(columns)))
-    return await into.write(session, columns, take)
+
+    def encode(rows: Iterable[Row]) -> bytes:
+        session.check_open()  # the link may have broken while a row was awaited
+        return session.engine.encode_copy(columns, rows)
+
+    take = row_taker(records, len(session.engine.columns(columns)), encode)
+    return await into.write(session, take)
 
 
 def _copy_from(target: str, options: Mapping[str, Any], where: str | None) -> str:

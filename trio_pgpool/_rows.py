@@ -37,6 +37,10 @@ def freeze_rows(rows: Iterable[Sequence[Any]], width: int) -> list[Row]:
     ]
 
 
+def is_immutable(row: Row) -> bool:
+    return _IMMUTABLE.issuperset(map(type, row))
+
+
 def detached(row: Row, positions: Iterable[int]) -> Row:
     """The row with the values at these positions copied, all the way down."""
     values = list(row)

@@ -1,10 +1,16 @@
 """Corners where a value or a promise could be lost without an error."""
 
+import contextlib
+import enum
+
 import asyncpg
 import pytest
+import trio
 
 from trio_pgpool import ConnectError, Statement, open_pool
 from trio_pgpool._wire import statements
+
+from .support import cancelled_at
 
 INSERT = "insert into t values ($1) returning x"
 
@@ -57,3 +63,92 @@ async def test_a_missing_password_is_named_as_the_cause(pg_server, role, monkeyp
     with pytest.raises(ConnectError, match="no password was given"):
         async with open_pool(f"postgresql://{role}@{pg_server.host}:{pg_server.port}/postgres"):
             pass
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_copy_encodes_a_value_before_its_source_changes_it(pool, is_async):
+    def rows():
+        value = [0]
+        for value[0] in range(100):
+            yield (value,)
+
+    async def async_rows():
+        for row in rows():
+            yield row
+
+    async with pool.transaction() as tx:
+        await tx.execute("create table t (x int[])")
+        await tx.copy_records_to_table("t", records=async_rows() if is_async else rows())
+        assert await tx.fetch("table t") == [([n],) for n in range(100)]
+
+
+async def test_an_interrupted_cursor_does_not_skip_a_page(pool, proxy):
+    async with pool.transaction() as tx:
+        cursor = tx.cursor("select generate_series(1, 9)", prefetch=1)
+        await anext(cursor)
+        reply = proxy.hold_reply(b"FETCH")
+        async with cancelled_at(reply.reached, then=reply.release), tx.savepoint():
+            await anext(cursor)
+        with pytest.raises(trio.BrokenResourceError):
+            await anext(cursor)
+
+
+async def test_a_cursor_closed_in_a_failing_savepoint_is_closed(pool):
+    async with pool.transaction() as tx:
+        await tx.execute("insert into items values (1), (2)")
+        cursor = tx.cursor("table items", prefetch=1)
+        await anext(cursor)
+        with pytest.raises(asyncpg.DivisionByZeroError):
+            async with tx.savepoint(), contextlib.aclosing(cursor):
+                await tx.execute("select 1 / 0")
+        assert await tx.execute("truncate items") == "TRUNCATE TABLE"
+
+
+async def test_executemany_takes_a_later_value_that_fits_only_the_new_type(pool, admin):
+    await admin.execute("create table t (x int)")
+    await pool.executemany("insert into t values ($1)", [(1,)])
+    await admin.execute("alter table t alter x type bigint")
+    await pool.run_transaction(
+        lambda tx: tx.executemany("insert into t values ($1)", [(2,), (2**40,)])
+    )
+    assert await admin.fetch("table t") == [(1,), (2,), (2**40,)]
+
+
+async def by_copy(tx, value):
+    await tx.copy_records_to_table("t", records=[(value,)])
+
+
+@pytest.mark.parametrize("insert", [by_fetch, by_fetchmany, by_copy])
+@pytest.mark.parametrize("value", [(1, 2), {"a": 1}])
+async def test_a_changed_composite_type_fails_once_in_the_pool(dsn, admin, insert, value):
+    await admin.execute("create type pair as (a int); create table t (x pair)")
+    async with open_pool(dsn, size=2) as pool:
+        for _ in range(2):
+            await pool.run_transaction(insert, (1,))
+        await admin.execute("alter type pair add attribute b int")
+        with pytest.raises((asyncpg.PostgresError, IndexError)):
+            await pool.run_transaction(insert, value, attempts=1)
+        for _ in range(2):
+            await pool.run_transaction(insert, value, attempts=1)
+
+
+async def test_a_bad_value_is_not_taken_for_a_stale_statement(pool):
+    await pool.execute("select $1::text::regproc", "now")
+    with pytest.raises(asyncpg.UndefinedFunctionError):
+        await pool.execute("select $1::text::regproc", "nothing")
+
+
+async def test_sql_may_be_a_member_of_an_enum(pool):
+    sql = enum.Enum("Sql", {"ONE": "select 1"}, type=str).ONE
+    for _ in range(2):
+        assert await pool.execute(sql) == await pool.execute(sql, autocommit=True) == "SELECT 1"
+        async with pool.transaction() as tx:
+            assert await tx.fetch(sql) == [row async for row in tx.cursor(sql)] == [(1,)]
+        assert (await pool.batch([Statement(sql)]))[0].rows == [(1,)]
+
+
+async def test_a_notice_in_another_encoding_does_not_harm_the_next_transaction(pool):
+    await pool.execute(
+        "set client_encoding = latin1; do $$ begin raise notice '%', chr(233); end $$"
+    )
+    assert await pool.fetchval("select $1::text", "é") == "é"

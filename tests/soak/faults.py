@@ -81,7 +81,7 @@ async def _lose_commit_reply(proxy, unknown_commits):
     if not proxy.sessions or proxy.logins != logins:
         return False
     before = unknown_commits()
-    hold = proxy.lose_reply(b"\0COMMIT\0")
+    hold = proxy.lose_reply(b"\0COMMIT")
     reached = await _reached(hold)
     hold.release()
     await trio.sleep(0.1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._sql import Verdict
 from .._terms import Terms
@@ -14,11 +15,11 @@ from .messages import SYNC
 _SET_LOCAL = "SELECT WHERE pg_catalog.set_config($1, $2, true) IS NULL"
 _SET_SESSION = "SELECT WHERE pg_catalog.set_config($1, $2, false) IS NULL"
 
+_BEGIN_RESET = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # Each command with its tag. In a transaction of its own, so that no default left by the user can
 # block it, and so that a pooler keeps the session for us to close if it fails. Unlike DISCARD
 # ALL, it keeps prepared statements.
 _RESET = {
-    "BEGIN ISOLATION LEVEL READ COMMITTED": "BEGIN",
     "RESET ALL": "RESET",
     "SET SESSION AUTHORIZATION DEFAULT": "SET",
     "CLOSE ALL": "CLOSE CURSOR ALL",
@@ -28,10 +29,8 @@ _RESET = {
     "DISCARD SEQUENCES": "DISCARD SEQUENCES",
 }
 
-COMMIT = messages.command("COMMIT") + SYNC
-ROLLBACK = messages.command("ROLLBACK") + SYNC
+ROLLBACK = messages.command("ROLLBACK")
 COMMITTED = messages.command_complete("COMMIT")
-USUAL_COMMIT_REPLY = messages.PARSE_COMPLETE + messages.BIND_COMPLETE + COMMITTED + messages.READY
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,11 @@ class Baseline:
     pooler_parameters: Mapping[str, str]
 
 
+class Reset(NamedTuple):
+    begin: bytes
+    rest: bytes
+
+
 class Control:
     """On a direct connection the commands of every transaction are prepared once, at login."""
 
@@ -54,26 +58,44 @@ class Control:
         reset = dict(_RESET)
         if baseline.has_role:
             reset["RESET ROLE"] = "RESET"  # older servers drop it with the authorization
-        commands = () if baseline.pooled else ("BEGIN", _SET_LOCAL, "COMMIT", *reset)
+        commands = () if baseline.pooled else ("BEGIN", _SET_LOCAL, "COMMIT", _BEGIN_RESET, *reset)
         self._names = {sql: f"trio_pgpool_{number}" for number, sql in enumerate(commands)}
         self.preparation = b"".join(messages.parse(*item) for item in self._names.items())
         self._plain_begin = self._run("BEGIN")
         self._set_local = messages.binder(self._names.get(_SET_LOCAL, ""), _SET_LOCAL)
 
+        # PgBouncer before 1.22.1 lends out the session of a client that hangs up just after an
+        # idle ReadyForQuery, with the replies still to come. So we chain, and never look idle.
+        # A failed COMMIT cannot chain; then the warning about the second ends the idle look.
+        chain, status = (" AND CHAIN", b"T") if baseline.pooled else ("", b"I")
+        self.commit = messages.command("COMMIT" + chain) + SYNC
+        self.rollback = messages.command("ROLLBACK" + chain) + SYNC
+        self.usual_commit_reply = (
+            messages.PARSE_COMPLETE
+            + messages.BIND_COMPLETE
+            + COMMITTED
+            + messages.message(b"Z", status)
+        )
+        self.unchain = messages.command("COMMIT") if baseline.pooled else b""
+
         restore = self._restore(baseline.pooler_parameters)
-        self.reset = b"".join(map(self._run, reset)) + restore + self._run("COMMIT") + SYNC
+        self.reset = Reset(
+            self._run(_BEGIN_RESET),
+            b"".join(map(self._run, reset)) + restore + self._run("COMMIT") + SYNC,
+        )
         self.usual_reset_reply = b""
         if not baseline.pooled:
-            tags = map(messages.command_complete, [*reset.values(), "COMMIT"])
+            tags = map(messages.command_complete, ["BEGIN", *reset.values(), "COMMIT"])
             replies = (messages.BIND_COMPLETE + tag for tag in tags)
             self.usual_reset_reply = b"".join(replies) + messages.READY
         # For after the user's own PREPARE or DEALLOCATE, when our names may be gone or taken.
-        self.full_reset = (
+        self.full_reset = Reset(
+            messages.command(_BEGIN_RESET),
             b"".join(map(messages.command, [*reset, "DEALLOCATE ALL"]))
             + restore
             + messages.command("COMMIT")
             + self.preparation
-            + SYNC
+            + SYNC,
         )
 
     def opening(self, terms: Terms, first: Verdict) -> bytes:

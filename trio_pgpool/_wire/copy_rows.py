@@ -15,8 +15,8 @@ from .engine import COPY_HEADER, COPY_TRAILER, Prepared
 from .framing import Exchange
 from .session import Session
 
-# Gives so many more rows, and fewer only at the end.
-Take: TypeAlias = Callable[[int], Awaitable[list[Row]]]
+# Encodes so many more rows, and counts them: they are fewer only at the end.
+Take: TypeAlias = Callable[[int], Awaitable[tuple[bytes, int]]]
 
 # Rows are encoded a little at a time, so that other tasks never wait long.
 _FIRST_ROWS = 32
@@ -44,10 +44,10 @@ class Destination:
             ) from None
         return described
 
-    async def write(self, session: Session, columns: Prepared, take: Take) -> str:
+    async def write(self, session: Session, take: Take) -> str:
         exchange = await copy.start(session, self._sql, b"G")
         session.copying_in = True
-        return await self._send(session, exchange, columns, take)
+        return await self._send(session, exchange, take)
 
     async def write_again(self, session: Session, rows: list[Row]) -> str:
         """For one transaction after another. Saves a round trip, but may find its types stale."""
@@ -63,8 +63,9 @@ class Destination:
         session.copying_in = True
         remaining = iter(rows)
 
-        async def take(count: int) -> list[Row]:
-            return list(itertools.islice(remaining, count))
+        async def take(count: int) -> tuple[bytes, int]:
+            some = list(itertools.islice(remaining, count))
+            return session.engine.encode_copy(columns, some), len(some)
 
         def confirm() -> None:
             link.check(check, self._sql)
@@ -72,7 +73,7 @@ class Destination:
                 raise asyncpg.InvalidCachedStatementError(f"{self._table}'s columns have changed")
 
         try:
-            tag = await self._send(session, exchange, columns, take, confirm)
+            tag = await self._send(session, exchange, take, confirm)
         except Exception:
             await link.wait(check)
             confirm()  # that would be the cause
@@ -84,7 +85,6 @@ class Destination:
         self,
         session: Session,
         exchange: Exchange,
-        columns: Prepared,
         take: Take,
         before_data: Callable[[], None] = lambda: None,
     ) -> str:
@@ -92,12 +92,9 @@ class Destination:
         link = session.link
         unsent, count = COPY_HEADER, _FIRST_ROWS
         while session.copying_in and not exchange.settled:  # the server may refuse a row early
-            rows = await take(count)
-            if link.broken is not None:
-                raise link.error()
-            data = session.engine.encode_copy(columns, rows)
+            data, taken = await take(count)
             unsent += data
-            is_last = len(rows) < count
+            is_last = taken < count
             if is_last or len(unsent) >= _BYTES_AT_ONCE // 2:
                 if not exchange.kept:
                     await link.wait(exchange)

@@ -10,7 +10,7 @@ This is the only module that uses asyncpg's private names.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import asyncpg
@@ -102,6 +102,7 @@ class Engine:
         self.on_notification: Callable[[str, str], object] = lambda channel, payload: None
         self.on_abort: Callable[[], object] = lambda: None
         self.round_trip: RoundTrip = _result_of
+        self.doubts_types = False  # a value misfitted a type that may have changed since
         self._starting = False
 
     # What asyncpg asks of a loop and a transport.
@@ -145,16 +146,20 @@ class Engine:
         return self.reply.failure and self.reply.failure.__cause__
 
     def prepare(self, sql: str, name: str, record_class: type | None) -> Awaitable[Prepared]:
-        """An unnamed statement is parsed again with each execution."""
+        """An unnamed statement is parsed again with each execution. asyncpg wants an exact str."""
         return self.connection._get_statement(  # type: ignore[no-any-return]
-            sql, None, named=name, use_cache=False, record_class=record_class
+            str.__str__(sql), None, named=name, use_cache=False, record_class=record_class
         )
 
     def bind(self, statement: Prepared, args: Sequence[Any], limit: int) -> Reply:
         """Write the request. Its result: the rows, the tag, and whether it ran to its end."""
-        return self._start(
-            self.protocol.bind_execute(statement, args, "", limit, True, _NO_TIMEOUT)
-        )
+        try:
+            return self._start(
+                self.protocol.bind_execute(statement, args, "", limit, True, _NO_TIMEOUT)
+            )
+        except asyncpg.DataError:
+            self._doubt(statement._get_parameters())
+            raise
 
     def encode(self, statement: Prepared, args: Sequence[Any]) -> tuple[bytes, bytes]:
         """The Parse that an unnamed statement needs, and the Bind and Execute."""
@@ -171,18 +176,25 @@ class Engine:
         rows, tag, _ = reply.result()
         return rows, (tag or b"").decode()
 
-    def encode_copy(self, columns: Prepared, rows: list[Row]) -> bytes:
+    def encode_copy(self, columns: Prepared, rows: Iterable[Row]) -> bytes:
         """Rows in COPY's binary format, for the columns that a statement returns."""
         try:
             self._start(self.protocol.copy_in("", None, None, rows, columns, _NO_TIMEOUT))
             data = b"".join(copy_data[5:] for copy_data in self.output[1:-1])
+        except Exception:
+            self._doubt(column.type for column in self.columns(columns))
+            raise
         finally:
             self.output.clear()
             if not self.reply.finished:
                 self.feed(_COPY_REPLY)
         return data[len(COPY_HEADER) : -len(COPY_TRAILER)]
 
+    def _doubt(self, types: Iterable[asyncpg.types.Type]) -> None:
+        self.doubts_types |= any(t.kind != "scalar" and t.schema != "pg_catalog" for t in types)
+
     def forget_types(self) -> None:
+        self.doubts_types = False
         self.connection._drop_local_type_cache()
 
     @staticmethod

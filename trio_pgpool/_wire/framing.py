@@ -27,7 +27,7 @@ from . import messages
 _find_ready = re.compile(rb"Z\0\0\0\x05[ITE]").search
 _header = struct.Struct("!Bi").unpack_from
 _ASYNCHRONOUS = b"NSA"
-_COMPLETE, _EMPTY, _ERROR, _READY = b"CIEZ"
+_COMPLETE, _EMPTY, _ERROR, _NOTICE, _READY = b"CIENZ"
 
 
 class Exchange:
@@ -128,6 +128,8 @@ class Replies:
     def _deal(self, kind: int, whole: bytes, exchange: Exchange | None) -> None:
         if kind == _ERROR and (exchange is None or _is_fatal(whole)):
             raise Unexpected(whole)
+        if kind == _NOTICE:  # one that is not UTF-8 would leave asyncpg waiting for a reply's end
+            whole = messages.message(b"N", whole[5:].decode(errors="replace").encode())
         if exchange is not None and kind in exchange.for_asyncpg_after:
             exchange.for_asyncpg, exchange.kept = True, [whole]
             self.to_asyncpg(whole)

@@ -19,6 +19,13 @@ _FACTS = messages.query(
     " extract(epoch FROM pg_catalog.now()),"
     " extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
 )
+_PRESETS = messages.query(
+    "BEGIN ISOLATION LEVEL READ COMMITTED;"
+    " SELECT current_user, pg_catalog.string_agg(name, ' ')"
+    " FROM pg_catalog.pg_settings WHERE source = 'session' AND name !~ '^transaction_';"
+    " SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL role TO DEFAULT;"
+    " SELECT current_user; ROLLBACK"
+)
 # The two times rule out another server, and a later session that was given the same pid.
 _END_SESSION = (
     "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity"
@@ -52,8 +59,7 @@ class Facts:
 
 
 async def read_facts(link: Link) -> Facts:
-    exchange = await link.ask(_FACTS, Exchange(keep=b"D"))
-    pid, standby, read_only, isolation, role, now, started = messages.read_text_row(*exchange.kept)
+    pid, standby, read_only, isolation, role, now, started = await _ask_values(link, _FACTS, 7)
     return Facts(
         pid=pid,
         # A pooler makes up the key that it gives its clients.
@@ -65,6 +71,21 @@ async def read_facts(link: Link) -> Facts:
         read_at=now,
         server_started_at=started,
     )
+
+
+async def read_presets(link: Link) -> tuple[str | None, list[str]]:
+    """The role and the settings that a pooler's session came with, and a reset would drop."""
+    user, settings, default_user = await _ask_values(link, _PRESETS, 3)
+    return None if user == default_user else user, settings.split()
+
+
+async def _ask_values(link: Link, request: bytes, count: int) -> list[str]:
+    exchange = await link.ask(request, Exchange(keep=b"D"))
+    values = [value for row in exchange.kept for value in messages.read_text_row(row)]
+    if len(values) != count:
+        link.close("the answer was to another query, so a pooler has mixed up its clients")
+        raise link.error()
+    return values
 
 
 async def end_stray_session(link: Link, stray: Facts) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 import random
 import ssl
 import traceback
@@ -24,7 +25,7 @@ from .asyncio_host import LoginEngine
 from .control import Baseline
 from .dial import Route, TlsRefused, dial, resolve
 from .framing import Exchange
-from .health import Facts, read_facts
+from .health import Facts, read_facts, read_presets
 from .link import Link
 from .poller import Poller
 from .session import Session
@@ -261,6 +262,7 @@ class _Attempt:
             parameters = {name: getattr(settings, name, "") for name in _POOLER_PARAMETERS}
             parameters |= self._endpoint.target.startup
             parameters.pop("options", None)
+            await _check_presets(link, [*parameters, "client_encoding"])
         writable = not (facts.read_only or self._endpoint.replica)
         baseline = Baseline(pooled, writable, facts.isolation, facts.has_role, parameters)
         session = Session(link, engine, baseline)
@@ -280,6 +282,28 @@ class _Attempt:
         if self._finish is not None:
             await self._finish(session)
         return Login(session, facts, self._attrs)
+
+
+async def _check_presets(link: Link, restored: list[str]) -> None:
+    """Not restored like the rest, since another client may have left them."""
+    role, settings = await read_presets(link)
+    if role is not None:
+        raise _Unsuitable(
+            f"the pooler's session came with the role {role!r}, which the reset would drop for "
+            "all its clients. In place of a connect_query, use ALTER ROLE ... SET role"
+        )
+    for name in {*map(str.lower, settings)} - {*map(str.lower, restored)}:
+        _warn_of_preset(str(link.route.host), name)
+
+
+@functools.cache
+def _warn_of_preset(host: str, name: str) -> None:
+    logging.getLogger("trio_pgpool").warning(
+        "%s: the pooler's session came with %s set, which the reset drops. If a connect_query "
+        "sets it, use ALTER ROLE ... SET or the pool's settings instead",
+        host,
+        name,
+    )
 
 
 async def _authenticate(link: Link, engine: LoginEngine) -> None:

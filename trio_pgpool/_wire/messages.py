@@ -34,7 +34,7 @@ def query(sql: str) -> bytes:
 
 
 def parse(sql: str, name: str = "") -> bytes:
-    return message(b"P", f"{name}\0{sql}\0\0\0".encode())
+    return message(b"P", b"%b\0%b\0\0\0" % (name.encode(), sql.encode()))
 
 
 def bind(name: str, *values: str) -> bytes:

@@ -56,10 +56,20 @@ class Pipeline:
         self._queue(statement, args)
         return statement
 
-    async def repeat(self, statement: Prepared, args: Sequence[Any]) -> None:
+    async def repeat(
+        self, statement: Prepared, args: Sequence[Any], record_class: type | None
+    ) -> Prepared:
+        """Like `add`, for the statement that it gave."""
         if self._is_full():
             await self.flush()
-        self._queue(statement, args)
+        try:
+            self._queue(statement, args)
+        except asyncpg.DataError:
+            if statement not in self._reused:
+                raise
+        else:
+            return statement
+        return await self.add(statement.query, args, record_class)
 
     async def flush(self) -> None:
         queued, self._queued = self._queued, []

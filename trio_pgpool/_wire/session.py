@@ -16,7 +16,7 @@ from .._errors import CommitUnknown, TransactionAborted, describe
 from .._sql import PARSE_SETTINGS, Verdict, judge
 from .._terms import Terms
 from . import control, messages
-from .control import Baseline, Control
+from .control import Baseline, Control, Reset
 from .engine import Engine, Notice, Prepared, Reply
 from .framing import Exchange
 from .link import Link
@@ -58,6 +58,7 @@ class Session:
         self._access_changed = False
         self._first = _ORDINARY  # decides how to begin, if that is still to do
         self._deferred = b""  # commands that wait for the next request
+        self._closes = b""  # those of them that outlast a savepoint's rollback
         self._caching = not self.pooled
         self._needs_full_reset = False
         self._context: Hashable = None
@@ -110,7 +111,7 @@ class Session:
 
     def cached(self, sql: str, record_class: type | None) -> Cached | None:
         """The statement, admitted, if it is prepared already."""
-        if not self._caching or type(sql) is not str:
+        if not (self._caching and isinstance(sql, str)):
             return None
         cached = self._statements.get(self._key(sql, record_class))
         if cached is not None:
@@ -183,7 +184,7 @@ class Session:
             self.begun = True
             return self.control.opening(self.terms, self._first)
         self.check_open()
-        lead, self._deferred = self._deferred, b""
+        lead, self._deferred, self._closes = self._deferred, b"", b""
         return lead
 
     def check_open(self) -> None:
@@ -206,6 +207,7 @@ class Session:
 
     def close_cursor(self, name: str) -> None:
         self._deferred += messages.close_portal(name)
+        self._closes += messages.close_portal(name)
 
     def _send(self, reply: Reply) -> Awaitable[object]:
         """Send what asyncpg has just written. Await the result to wait for the reply."""
@@ -251,7 +253,7 @@ class Session:
     def undo(self, name: str) -> None:
         """Have `recover` roll back to this savepoint."""
         self._savepoint_to_undo = name
-        self._deferred = b""
+        self._deferred = self._closes
 
     # Endings.
 
@@ -275,15 +277,18 @@ class Session:
             self.begun = False  # look up types in a transaction, which a pooler keeps together
             statement = await self.engine.prepare(sql, "", None)
             request = b"".join(self.engine.encode(statement, args)) + SYNC
-            await self.link.ask(control.ROLLBACK, Exchange())
+            await self.link.ask(control.ROLLBACK + SYNC, Exchange())
         self._note(verdict)
-        exchanges = [Exchange(interruptible=True)]
         if verdict.opens_transaction:  # and may leave it open
             request += control.ROLLBACK
-            exchanges.append(Exchange())
-        # Twice, since a cancel request meant for the statement can land on the first.
-        self._end_with(request + self._reset_request(), *exchanges, Exchange())
-        return exchanges[0]
+        # BEGIN is answered by itself, so that a pooler sees an idle session only for a moment,
+        # and a cancel request meant for the statement cannot skip the reset unnoticed.
+        exchange = Exchange(interruptible=True)
+        begin, rest = self._fitting_reset()
+        self._reset = Exchange()
+        self.link.send(request + begin + SYNC + rest, exchange, Exchange(), self._reset)
+        self.begun = self.ended = True
+        return exchange
 
     def autocommit_result(self, exchange: Exchange, sql: str) -> str:
         self._check_answered(exchange, "the statement")
@@ -296,8 +301,8 @@ class Session:
         """Send COMMIT, with the reset behind it. Does not wait for it."""
         self.link.refresh()  # if it died while the block ran, that is no unknown commit
         self.check_open()
-        exchange = Exchange(control.USUAL_COMMIT_REPLY)
-        self._end_with(control.COMMIT, exchange)
+        exchange = Exchange(self.control.usual_commit_reply)
+        self._end_with(self.control.commit, exchange)
         return exchange
 
     def check_commit(self, exchange: Exchange) -> None:
@@ -338,13 +343,16 @@ class Session:
         """Between transactions: has the server said that it no longer takes writes?"""
         return self._writable and self.engine.reported(_READ_ONLY) != self._read_only_at_login
 
-    def _end_with(self, request: bytes, *exchanges: Exchange) -> None:
-        """One write: given a gap before the reset, a pooler would lend the session as it is."""
-        self._reset = Exchange(self.control.usual_reset_reply)
-        self.link.send(request + self._reset_request(), *exchanges, self._reset)
+    def _end_with(self, request: bytes, exchange: Exchange) -> None:
+        """One write: given a gap before the reset, a pooler could lend the session as it is."""
+        self._reset = Exchange(self.control.usual_reset_reply, b"N")  # no notice for the user
+        begin, rest = self._fitting_reset()
+        self.link.send(
+            b"".join((request, self.control.unchain, begin, rest)), exchange, self._reset
+        )
         self.begun = self.ended = True
 
-    def _reset_request(self) -> bytes:
+    def _fitting_reset(self) -> Reset:
         if self._needs_full_reset:
             self._statements.clear()
             return self.control.full_reset
@@ -376,7 +384,7 @@ class Session:
         self._savepoint_to_undo = None
         await self.recover()
         if self.begun and not self.ended:
-            self._end_with(control.ROLLBACK, Exchange())
+            self._end_with(self.control.rollback, Exchange())
             await self.link.settle()
         if not self.clean:
             cause = self._reset and self._reset.error and messages.read_error(self._reset.error)

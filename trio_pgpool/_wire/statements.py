@@ -18,12 +18,8 @@ TRUSTED_SECONDS = 1.0
 
 # The server parses a statement again after a migration, but keeps its parameter types. If a
 # column's type has changed, that shows as a type error in a statement that used to work.
-_TYPE_ERRORS = (
-    asyncpg.AmbiguousFunctionError,
-    asyncpg.CannotCoerceError,
-    asyncpg.DatatypeMismatchError,
-    asyncpg.UndefinedFunctionError,
-)
+_ONLY_FROM_TYPES = (asyncpg.CannotCoerceError, asyncpg.DatatypeMismatchError)
+_TYPE_ERRORS = (*_ONLY_FROM_TYPES, asyncpg.AmbiguousFunctionError, asyncpg.UndefinedFunctionError)
 
 
 class Cached:
@@ -93,10 +89,19 @@ class Statements:
 def raise_if_stale(error: BaseException) -> None:
     """For an error from a statement that was prepared earlier: name it stale, if it may be."""
     inside_a_function = getattr(error, "context", None) is not None
-    if (isinstance(error, _TYPE_ERRORS) and not inside_a_function) or (
+    # Without a position it is about a value, such as the name given for a `regproc`.
+    from_parsing = getattr(error, "position", None) or isinstance(error, _ONLY_FROM_TYPES)
+    if (isinstance(error, _TYPE_ERRORS) and from_parsing and not inside_a_function) or (
         isinstance(error, asyncpg.InternalServerError) and "cache lookup failed" in error.args[0]
     ):
         raise _stale(error.args[0]) from error
+
+
+def stale_composite(error: BaseException) -> Exception | None:
+    """What to raise instead, if asyncpg encoded a composite value in its type's former shape."""
+    if getattr(error, "server_source_function", None) == "record_recv":
+        return _stale(error.args[0])
+    return None
 
 
 def _stale(why: str) -> asyncpg.InvalidCachedStatementError:
