@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import subprocess
+import sys
 
 import asyncpg
 import pytest
@@ -152,3 +154,25 @@ async def test_a_notice_in_another_encoding_does_not_harm_the_next_transaction(p
         "set client_encoding = latin1; do $$ begin raise notice '%', chr(233); end $$"
     )
     assert await pool.fetchval("select $1::text", "é") == "é"
+
+
+def test_the_programs_asyncio_keeps_its_own_loop_after_a_login(pg_dsn):
+    program = """
+import asyncio, trio, trio_pgpool
+
+async def plain():
+    server = await asyncio.start_server(lambda reader, writer: writer.close(), "127.0.0.1")
+    reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+    await reader.read()
+    await (await asyncio.create_subprocess_exec("true")).wait()
+    return type(asyncio.get_running_loop())
+
+async def main(dsn):
+    async with trio_pgpool.open_pool(dsn, size=1):
+        assert await trio.to_thread.run_sync(asyncio.run, plain()) is before
+
+before = asyncio.run(plain())
+trio.run(main, input())
+assert asyncio.run(plain()) is before
+"""
+    subprocess.run([sys.executable, "-c", program], input=pg_dsn, text=True, check=True, timeout=60)

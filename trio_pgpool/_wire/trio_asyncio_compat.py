@@ -11,6 +11,7 @@ from typing import Any
 @functools.cache
 def load_trio_asyncio() -> Any:
     """Deferred to the first login, since the import patches asyncio for the whole process."""
+    only_for_us = "trio_asyncio" not in sys.modules
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # asyncio's policies and watchers
         if sys.version_info >= (3, 14):
@@ -19,7 +20,16 @@ def load_trio_asyncio() -> Any:
 
     if sys.version_info >= (3, 14):
         _adapt(trio_asyncio.BaseTrioEventLoop)
+    if only_for_us:
+        _keep_plain_loops(trio_asyncio._loop)
     return trio_asyncio
+
+
+def _keep_plain_loops(patches: Any) -> None:
+    """Or every later `asyncio.run` of the program's would run on Trio."""
+    patches._trio_policy.new_event_loop = lambda: (
+        patches._faked_policy.policy or patches._original_policy
+    ).new_event_loop()
 
 
 def _restore_base_classes() -> None:
