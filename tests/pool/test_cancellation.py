@@ -4,6 +4,7 @@ import itertools
 import math
 
 import asyncpg
+import psutil
 import pytest
 import trio
 import trio.testing
@@ -300,3 +301,30 @@ async def test_a_storm_of_cancellations_opens_no_session(proxy, admin):
         await all_idle(pool)
         assert proxy.cancels > 0
         assert (await stored(pool), proxy.logins) == ([], 3)
+
+
+async def test_a_cancel_request_stays_open_after_its_connection_is_given_up(pg_proxy):
+    """Hanging up on one can crash PgBouncer 1.18, but too rarely for a test to rely on."""
+    async with open_pool(pg_proxy.dsn, size=1, grace=0.3) as pool:
+        cancels, reply = pg_proxy.hold_cancels(), pg_proxy.hold_reply(b"first")
+        async with cancelled_at(reply.reached):
+            await pool.execute("select 'first'")
+        await cancels.reached()
+        await until(lambda: pool.statistics().logins == 2)
+        sockets = [s for s in psutil.Process().net_connections() if s.status == "ESTABLISHED"]
+        assert sum(s.raddr.port == pg_proxy.port for s in sockets) == 1 + pg_proxy.cancels
+        cancels.release()
+
+
+async def test_a_lost_commit_reply_is_unknown_once_read_only_was_switched_off(pool, proxy):
+    proxy.lose_reply(COMMIT)
+    with pytest.raises(CommitUnknown):
+        await pool.execute(f"set transaction read write; {INSERT}", read_only=True)
+    assert await stored(pool) == [1]
+
+
+async def test_a_connection_error_in_answer_to_commit_is_unknown(pool):
+    await pool.execute(SLOW_COMMIT.replace("perform pg_sleep(600)", "raise connection_failure"))
+    with pytest.raises(CommitUnknown) as caught:
+        await pool.execute(INSERT)
+    assert isinstance(caught.value.__cause__, asyncpg.ConnectionFailureError)

@@ -14,7 +14,17 @@ from trio_pgpool import CommitUnknown, PoolClosed, open_pool
 from trio_pgpool._connection import Connection
 from trio_pgpool._wire.framing import Replies
 
-from .support import COMMIT, FOREVER, OTHERS, cancelled_at, quiet, stored, until, waiting_for
+from .support import (
+    COMMIT,
+    FOREVER,
+    OTHERS,
+    cancelled_at,
+    meanwhile,
+    quiet,
+    stored,
+    until,
+    waiting_for,
+)
 
 
 def all_tasks(task=None):
@@ -201,3 +211,17 @@ async def test_ctrl_c_ends_the_program_without_waiting_for_grace(pg_proxy, admin
             assert b"interrupted" in await process.stdout.receive_some()
     finally:
         process.kill()
+
+
+async def test_exit_waits_until_the_server_has_ended_the_session(pg_proxy, admin):
+    async def deliver_late():
+        await goodbye.reached()
+        await trio.testing.wait_all_tasks_blocked()
+        goodbye.release()
+
+    goodbye = pg_proxy.hold_request(b"X\0\0\0\x04")
+    async with meanwhile(deliver_late):
+        async with open_pool(pg_proxy.dsn, size=1, grace=30):
+            pass
+        assert pg_proxy.sessions == 0
+    assert await admin.fetchval(f"select count(*) {OTHERS}") == 0

@@ -202,3 +202,27 @@ async def test_failover_works_between_two_pgbouncers(needs_pgbouncer, own_pair):
             await until(lambda: primary.sql("show transaction_read_only").strip() == "on")
             assert await pool.run_transaction(write) == standby.port
             assert await all_at(pool, standby.port)
+
+
+async def test_a_read_that_falls_back_keeps_its_place_by_age(shared_pair):
+    primary, standby = shared_pair
+    served = []
+
+    async def wait(number):
+        async with pool.transaction(replica=number == 1):
+            served.append(number)
+
+    async with (
+        open_fault_proxy(standby.dsn) as proxy,
+        open_pool(primary.dsn, Server(proxy.dsn, replica=True), size=1) as pool,
+        trio.open_nursery() as nursery,
+        held(pool),
+        held(pool, replica=True),
+    ):
+        for number in range(3):
+            nursery.start_soon(wait, number)
+            await until(lambda number=number: pool.statistics().tasks_waiting > number)
+        proxy.refuse()
+        proxy.cut()
+        await until(lambda: pool.statistics().servers[0].tasks_waiting == 3)
+    assert served == [0, 1, 2]

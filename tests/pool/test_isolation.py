@@ -1,5 +1,6 @@
 """Promises 4 (nothing carries over) and 5 (no statement runs without its settings)."""
 
+import contextlib
 import datetime
 import io
 
@@ -11,7 +12,7 @@ from trio_pgpool import CommitUnknown, Statement, TransactionAborted, open_pool
 from trio_pgpool._sql import Verdict
 from trio_pgpool._wire.session import Session
 
-from .support import FOREVER, cancelled_at, database_of, stored, waiting_for
+from .support import FOREVER, cancelled_at, database_of, stored, until, waiting_for
 
 LITTER = """
     create temp table litter ();
@@ -305,3 +306,49 @@ async def test_autocommit_can_be_cancelled_and_its_lost_reply_is_unknown(pool, p
     with pytest.raises(CommitUnknown):
         await pool.execute("insert into items values (1)", autocommit=True)
     assert await stored(pool) == [1]
+
+
+async def test_a_default_left_behind_cannot_make_the_reset_wait_for_a_safe_snapshot(proxy, admin):
+    async with (
+        open_pool(proxy.dsn, size=1) as pool,
+        admin.transaction(isolation="serializable") as writer,
+    ):
+        await writer.execute("insert into items values (1)")
+        await pool.execute(
+            "set session characteristics as transaction"
+            " isolation level serializable, read only, deferrable"
+        )
+        assert (await stored(pool), proxy.logins) == ([], 1)
+
+
+@pytest.mark.parametrize("ending", ["error", "failed reset"])
+async def test_nothing_carries_over_to_a_transaction_that_already_waits(pg_dsn, ending):
+    async def next_in_line():
+        assert not await pool.fetchval("select current_setting('app.tenant', true)")
+
+    async with open_pool(pg_dsn, size=1) as pool, trio.open_nursery() as nursery:
+        with contextlib.suppress(KeyError):
+            async with pool.transaction() as tx:
+                await tx.execute("set app.tenant = 'a'")
+                nursery.start_soon(next_in_line)
+                await until(lambda: pool.statistics().tasks_waiting)
+                if ending == "error":
+                    raise KeyError
+                await tx.execute("do $$ begin execute 'deallocate all'; end $$")
+
+
+async def test_a_cached_literal_is_not_read_in_a_style_that_a_function_set(pool):
+    await pool.execute("""
+        create function enter(style text) returns text
+            language sql as $$ select set_config('datestyle', style, true) $$
+    """)
+    for style, month in [("MDY", 1), ("DMY", 2)]:
+        async with pool.transaction() as tx:
+            await tx.execute("select enter($1)", style)
+            assert (await tx.fetchval("select date '01/02/2020'")).month == month
+
+
+async def test_a_statement_cached_for_one_role_is_not_used_for_another(pool):
+    await pool.execute(SHAPES)
+    for role, value in [(None, True), ("member", "1")] * 2:
+        assert await pool.fetchval("select v from t", role=role) == value

@@ -13,7 +13,7 @@ import trio.testing
 from trio_pgpool import CommitUnknown, LaneError, open_lanes, open_pool
 from trio_pgpool.testing import temporary_server
 
-from .support import COMMIT, cancelled_at, kill_sessions, until, waiting_for
+from .support import COMMIT, cancelled_at, kill_sessions, meanwhile, until, waiting_for
 
 TICKS = "create table ticks (arrival bigserial, key text, n int check (n >= 0))"
 KEYS = "abcdefgh"
@@ -289,3 +289,51 @@ async def test_a_setting_that_fails_later_stops_the_lanes_before_the_batch(dsn, 
             await lanes.send(("a", 1))
     assert isinstance(caught.value.__cause__, asyncpg.InvalidParameterValueError)
     assert (caught.value.unwritten, await table(admin)) == ([("a", 1)], [])
+
+
+async def test_rows_sent_while_a_partial_batch_is_written_are_kept(pg_proxy, ticks):
+    async with lanes_to(pg_proxy.dsn, lanes=1) as lanes:
+        commit = pg_proxy.hold_reply(COMMIT)
+        await lanes.send_many(ROWS[:10])
+        await commit.reached()
+        await lanes.send_many(ROWS[10:20])
+        commit.release()
+        await until(lambda: not lanes.statistics().rows_buffered)
+    await check(ticks, ROWS[:20])
+
+
+async def test_send_nowait_does_not_overtake_a_sender_that_waits(pg_proxy, ticks):
+    async with lanes_to(pg_proxy.dsn, lanes=1) as lanes:
+        pg_proxy.freeze()
+        await lanes.send(ROWS[0])
+        async with meanwhile(lanes.send_many, ROWS[1:]):
+            await blocked()
+            pg_proxy.thaw()
+            with pytest.raises(trio.WouldBlock):
+                lanes.send_nowait(("a", 250))
+    await check(ticks, ROWS)
+
+
+async def test_a_refused_send_lists_no_row_that_another_lane_is_committing(pg_proxy, ticks, caplog):
+    async def answer():
+        await blocked()
+        commit.release()
+
+    with pytest.raises(LaneError) as caught:
+        async with lanes_to(pg_proxy.dsn, grace=30) as lanes:
+            commit = pg_proxy.hold_reply(COMMIT)
+            await lanes.send(("a", 1))
+            await commit.reached()
+            await lanes.send(("b", -1))  # to the other lane, which is emptier
+            await until(lambda: "stopped" in caplog.text)
+            async with meanwhile(answer):
+                await lanes.send(("c", 1))
+    assert (await table(ticks), caught.value.unwritten) == ([("a", 1)], [("b", -1)])
+
+
+async def test_a_value_that_only_a_columns_new_type_can_take_is_no_bad_row(pg_dsn, admin):
+    await admin.execute("create table ticks (key text, n int)")
+    async with lanes_to(pg_dsn, lanes=1) as lanes:
+        await admin.execute("alter table ticks alter n type text")
+        await lanes.send(("a", "one"))
+    assert await admin.fetch("table ticks") == [("a", "one")]

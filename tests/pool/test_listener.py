@@ -7,7 +7,7 @@ import trio.testing
 from trio_pgpool import ConnectError, Gap, Notification, open_listener, open_pool
 from trio_pgpool.testing import temporary_server
 
-from .support import OTHERS, kill_sessions, meanwhile, until
+from .support import OTHERS, cancelled_at, kill_sessions, meanwhile, until
 
 
 async def notify(pool, payload, channel="news"):
@@ -94,3 +94,30 @@ async def test_a_pooler_is_refused(bouncer):
         async with open_listener(bouncer.dsn, "news"):
             pass
     assert not caught.value.retryable
+
+
+async def test_the_gap_waits_until_listen_is_active_again(pg_proxy, admin):
+    async with open_listener(pg_proxy.dsn, "news") as listener:
+        listen = pg_proxy.hold_request(b"news")
+        pg_proxy.cut()
+        await listen.reached()
+        async with cancelled_at(trio.testing.wait_all_tasks_blocked):
+            pytest.fail(f"{await listener.receive()} came while nothing listened")
+        listen.release()
+        assert await listener.receive() == Gap("reconnect")
+        await hears_again(listener, admin)
+
+
+async def test_an_unread_gap_does_not_stand_for_one_after_later_notifications(pg_dsn, admin):
+    async with open_listener(pg_dsn, "news") as listener:
+        await kill_sessions(admin)
+        await until(lambda: len(listener._items) == 1)
+        await notify(admin, "between")
+        await until(lambda: len(listener._items) == 2)
+        await kill_sessions(admin)
+        listening = f"select count(*) {OTHERS} and state = 'idle' and query like 'LISTEN%'"
+        await until(lambda: admin.fetchval(listening))
+        await notify(admin, "after")
+        await until(lambda: len(listener._items) > 2)
+        heard = [await listener.receive() for _ in range(3)]
+        assert heard == [Gap("reconnect"), ("news", "between"), Gap("reconnect")]

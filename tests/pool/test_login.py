@@ -235,3 +235,10 @@ async def test_no_secret_shows_anywhere(pg_dsn, caplog):
     assert "raised KeyError at" in shown[3]
     assert "authentication failed" in caplog.text
     assert SECRET not in "".join(shown) + caplog.text
+
+
+async def test_a_refused_setting_does_not_show_its_value(pg_pool):
+    for value in (SECRET + "\0", SECRET.encode()):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            pg_pool.transaction(settings={"app.key": value})
+        assert SECRET not in everything_about(caught.value)

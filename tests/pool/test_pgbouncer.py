@@ -93,7 +93,7 @@ async def test_a_cancel_while_pgbouncer_has_no_session_for_us_hits_nobody(narrow
 async def test_cancel_requests_that_outlast_grace_do_not_crash_pgbouncer(narrow, narrow_dsn):
     async with (
         open_fault_proxy(narrow_dsn) as proxy,
-        open_pool(proxy.dsn, size=1, grace=0.1) as pool,
+        open_pool(proxy.dsn, size=1, grace=0.1, reconnect_delay=(0.05, 0.05)) as pool,
     ):
         for _ in range(15):
             await all_idle(pool)
@@ -122,3 +122,16 @@ async def test_the_reset_keeps_what_this_client_asked_for(bouncer, pg_server, ro
 async def test_the_pooler_option_overrides_detection(pg_dsn):
     async with open_pool(pg_dsn, size=1, pooler=True) as pool:
         assert await pool.fetchval("select count(*) from pg_prepared_statements") == 0
+
+
+async def test_a_reset_garbles_no_setting_in_a_latin1_database(bouncer, pg_server, role):
+    pg_server.sql(f"create database {role} encoding 'LATIN1' template template0")
+    async with open_pool(bouncer.url(database=role), size=1, settings={"app.x": "é"}) as pool:
+        for _ in range(2):
+            assert await pool.fetchval("show app.x") == "é"
+
+
+async def test_the_reset_after_prepare_also_keeps_what_this_client_asked_for(narrow_dsn):
+    async with open_pool(narrow_dsn + "?TimeZone=Asia/Tokyo", size=1) as pool:
+        await pool.execute("prepare mine as select")
+        assert await pool.fetchval("show timezone") == "Asia/Tokyo"

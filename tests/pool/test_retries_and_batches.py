@@ -202,3 +202,15 @@ async def test_threads_reach_the_pool_through_from_thread(pool):
         for n in range(4):
             nursery.start_soon(trio.to_thread.run_sync, deliver, n)
     assert await stored(pool) == [0, 1, 2, 3, 10, 11, 12, 13]
+
+
+async def test_a_group_is_repeated_only_if_all_of_it_is_retryable(pg_pool):
+    conflict = asyncpg.SerializationError()
+    groups = [[conflict, conflict], [conflict, CommitUnknown()], [conflict]]
+
+    async def fail(tx):
+        raise ExceptionGroup("from a nursery", groups.pop(0))
+
+    with pytest.raises(ExceptionGroup):
+        await pg_pool.run_transaction(fail, attempts=3)
+    assert groups == [[conflict]]
