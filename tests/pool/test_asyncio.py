@@ -25,16 +25,23 @@ async def test_the_pool_works_inside_the_programs_own_trio_asyncio_loop(pg_dsn, 
         assert await trio_asyncio.aio_as_trio(asyncio.sleep)(0, "still runs") == "still runs"
 
 
-def test_plain_asyncio_still_runs_after_a_pool_has(pg_dsn):
+def test_the_programs_asyncio_keeps_its_own_loop_after_a_login(pg_dsn):
     program = """
 import asyncio, trio, trio_pgpool
 
+async def plain():
+    server = await asyncio.start_server(lambda reader, writer: writer.close(), "127.0.0.1")
+    reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+    await reader.read()
+    await (await asyncio.create_subprocess_exec("true")).wait()
+    return type(asyncio.get_running_loop())
+
 async def main(dsn):
     async with trio_pgpool.open_pool(dsn, size=1):
-        print(await trio.to_thread.run_sync(asyncio.run, asyncio.sleep(0.001, "in a thread")))
+        assert await trio.to_thread.run_sync(asyncio.run, plain()) is before
 
+before = asyncio.run(plain())
 trio.run(main, input())
-print(asyncio.run(asyncio.wait_for(asyncio.sleep(0.001, "afterwards"), 30)))
+assert asyncio.run(plain()) is before
 """
-    output = subprocess.check_output([sys.executable, "-c", program], input=pg_dsn, text=True)
-    assert output.splitlines() == ["in a thread", "afterwards"]
+    subprocess.run([sys.executable, "-c", program], input=pg_dsn, text=True, check=True, timeout=60)

@@ -1,5 +1,6 @@
 """Promises 2 (cancelled means not committed) and 3 (a cancel hits nobody else), phase by phase."""
 
+import functools
 import itertools
 import math
 
@@ -328,3 +329,24 @@ async def test_a_connection_error_in_answer_to_commit_is_unknown(pool):
     with pytest.raises(CommitUnknown) as caught:
         await pool.execute(INSERT)
     assert isinstance(caught.value.__cause__, asyncpg.ConnectionFailureError)
+
+
+async def test_a_cancel_that_lands_on_the_reset_does_not_cost_the_connection(pool, proxy, admin):
+    script = "create temp table litter (); commit; select pg_advisory_lock(1)"
+    blocked_since = f"select max(xact_start) {OTHERS} and wait_event = 'relation'"
+
+    async def is_blocked_anew():
+        return await admin.fetchval(blocked_since) not in (None, first)
+
+    async with admin.transaction() as locker:
+        await locker.execute("select pg_advisory_lock(1)")
+        async with meanwhile(functools.partial(pool.execute, script, autocommit=True)):
+            await waiting_for(admin, "advisory")
+            litter = "select oid::regclass::text from pg_class where relname = 'litter'"
+            table = await admin.fetchval(litter)
+            await locker.execute(f"lock {table}; select pg_advisory_unlock(1)")
+        await waiting_for(admin, "relation")
+        first = await admin.fetchval(blocked_since)
+        await admin.execute(f"select pg_cancel_backend(pid) {OTHERS} and wait_event = 'relation'")
+        await until(is_blocked_anew)
+    assert (await pool.fetchval(litter), proxy.logins) == (None, 1)

@@ -201,3 +201,20 @@ async def test_binary_copy_follows_a_change_of_column_type(dsn, admin):
                 await tx.copy_records_to_table("items", records=[(n,)], columns=["id"])
             await admin.execute("alter table items alter id type float4")  # of the same width
         assert await stored(pool) == [1.0, 2.0]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_copy_encodes_a_value_before_its_source_changes_it(pool, is_async):
+    def rows():
+        value = [0]
+        for value[0] in range(100):
+            yield (value,)
+
+    async def async_rows():
+        for row in rows():
+            yield row
+
+    async with pool.transaction() as tx:
+        await tx.execute("create table t (x int[])")
+        await tx.copy_records_to_table("t", records=async_rows() if is_async else rows())
+        assert await tx.fetch("table t") == [([n],) for n in range(100)]

@@ -352,3 +352,10 @@ async def test_a_statement_cached_for_one_role_is_not_used_for_another(pool):
     await pool.execute(SHAPES)
     for role, value in [(None, True), ("member", "1")] * 2:
         assert await pool.fetchval("select v from t", role=role) == value
+
+
+async def test_a_notice_in_another_encoding_does_not_harm_the_next_transaction(pool):
+    await pool.execute(
+        "set client_encoding = latin1; do $$ begin raise notice '%', chr(233); end $$"
+    )
+    assert await pool.fetchval("select $1::text", "é") == "é"

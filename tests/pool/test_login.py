@@ -242,3 +242,11 @@ async def test_a_refused_setting_does_not_show_its_value(pg_pool):
         with pytest.raises((TypeError, ValueError)) as caught:
             pg_pool.transaction(settings={"app.key": value})
         assert SECRET not in everything_about(caught.value)
+
+
+async def test_a_missing_password_is_named_as_the_cause(pg_server, role, monkeypatch, tmp_path):
+    monkeypatch.delenv("PGPASSWORD", raising=False)
+    monkeypatch.setenv("PGPASSFILE", str(tmp_path / "none"))
+    with pytest.raises(ConnectError, match="no password was given"):
+        async with open_pool(f"postgresql://{role}@{pg_server.host}:{pg_server.port}/postgres"):
+            pass

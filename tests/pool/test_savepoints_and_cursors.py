@@ -1,3 +1,5 @@
+import contextlib
+
 import asyncpg
 import pytest
 import trio
@@ -160,3 +162,25 @@ async def test_a_closed_cursor_lets_go_of_its_table(pool):
         await anext(cursor)
         await cursor.aclose()
         assert await tx.execute("drop table items") == "DROP TABLE"
+
+
+async def test_an_interrupted_cursor_does_not_skip_a_page(pool, proxy):
+    async with pool.transaction() as tx:
+        cursor = tx.cursor("select generate_series(1, 9)", prefetch=1)
+        await anext(cursor)
+        reply = proxy.hold_reply(b"FETCH")
+        async with cancelled_at(reply.reached, then=reply.release), tx.savepoint():
+            await anext(cursor)
+        with pytest.raises(trio.BrokenResourceError):
+            await anext(cursor)
+
+
+async def test_a_cursor_closed_in_a_failing_savepoint_is_closed(pool):
+    async with pool.transaction() as tx:
+        await tx.execute("insert into items values (1), (2)")
+        cursor = tx.cursor("table items", prefetch=1)
+        await anext(cursor)
+        with pytest.raises(asyncpg.DivisionByZeroError):
+            async with tx.savepoint(), contextlib.aclosing(cursor):
+                await tx.execute("select 1 / 0")
+        assert await tx.execute("truncate items") == "TRUNCATE TABLE"

@@ -1,6 +1,7 @@
 """Statements, options, and promises 1 (a normal exit has committed) and 7 (exceptions)."""
 
 import datetime
+import enum
 import uuid
 
 import asyncpg
@@ -8,7 +9,7 @@ import pytest
 import trio
 import trio.testing
 
-from trio_pgpool import TransactionAborted, is_retryable, open_pool
+from trio_pgpool import Statement, TransactionAborted, is_retryable, open_pool
 
 from .support import FOREVER, all_idle, cancelled_at, meanwhile, stored, waiting_for
 
@@ -353,3 +354,12 @@ async def test_no_connection_or_password_is_reachable_by_public_names(pool, pg_s
             assert not any(isinstance(value, asyncpg.Connection) for value in public)
             assert pg_server.password not in repr([handle, public])
     assert not hasattr(pool, "acquire")
+
+
+async def test_sql_may_be_a_member_of_an_enum(pool):
+    sql = enum.Enum("Sql", {"ONE": "select 1"}, type=str).ONE
+    for _ in range(2):
+        assert await pool.execute(sql) == await pool.execute(sql, autocommit=True) == "SELECT 1"
+        async with pool.transaction() as tx:
+            assert await tx.fetch(sql) == [row async for row in tx.cursor(sql)] == [(1,)]
+        assert (await pool.batch([Statement(sql)]))[0].rows == [(1,)]

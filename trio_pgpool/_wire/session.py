@@ -383,13 +383,22 @@ class Session:
         """Roll back unless the transaction has ended, and see the reset through."""
         self._savepoint_to_undo = None
         await self.recover()
-        if self.begun and not self.ended:
+        if self.begun and (not self.ended or self._reset_was_cancelled()):
             self._end_with(self.control.rollback, Exchange())
             await self.link.settle()
         if not self.clean:
             cause = self._reset and self._reset.error and messages.read_error(self._reset.error)
             self.link.break_off(f"the session could not be reset: {cause}", cause or None)
             raise self.link.error()
+
+    def _reset_was_cancelled(self) -> bool:
+        """As by a request that was meant for the autocommit statement in front of it."""
+        reset = self._reset
+        return (
+            reset is not None
+            and reset.status == FAILED
+            and isinstance(messages.read_error(reset.error), asyncpg.QueryCanceledError)
+        )
 
 
 def _refuse_streams(verdict: Verdict) -> None:

@@ -1,0 +1,85 @@
+"""Cached statements and types after a migration: no value is changed, and the pool heals."""
+
+import asyncpg
+import pytest
+
+from trio_pgpool import Statement, open_pool
+from trio_pgpool._wire import statements
+
+INSERT = "insert into t values ($1) returning x"
+
+
+async def by_fetch(tx, value):
+    return await tx.fetchval(INSERT, value)
+
+
+async def by_fetchmany(tx, value):
+    return (await tx.fetchmany(INSERT, [(value,), (value,)]))[1][0]
+
+
+@pytest.mark.parametrize("insert", [by_fetch, by_fetchmany])
+@pytest.mark.parametrize("former", ["real", "int"])
+async def test_a_former_parameter_type_does_not_round_a_value(
+    pg_proxy, admin, monkeypatch, insert, former
+):
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 0)
+    await admin.execute(f"create table t (x {former})")
+    async with open_pool(pg_proxy.dsn, size=1) as pool:
+        await pool.run_transaction(insert, 1)
+        before = pg_proxy.round_trips
+        assert await pool.run_transaction(insert, 2, attempts=1, settings={"a.b": 1}) == 2
+        assert pg_proxy.round_trips - before == 2  # the check costs none
+        await admin.execute("truncate t; alter table t alter x type float8")
+        assert await pool.run_transaction(insert, 0.1) == 0.1
+    assert {row["x"] for row in await admin.fetch("table t")} == {0.1}
+
+
+async def test_errors_come_out_as_usual_while_types_are_checked(pg_dsn, admin, monkeypatch):
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 0)
+    await admin.execute("create table t (x int primary key)")
+    async with open_pool(pg_dsn, size=1) as pool:
+        await pool.execute(INSERT, 1)
+        with pytest.raises(asyncpg.UniqueViolationError):
+            await pool.execute(INSERT, 1)
+        with pytest.raises(asyncpg.InvalidParameterValueError):
+            await pool.execute(INSERT, 2, settings={"work_mem": "plenty"})
+        results = await pool.batch([Statement(INSERT, [n]) for n in (3, 4)])
+        assert [result.rows[0][0] for result in results] == [3, 4]
+        await admin.execute("drop table t")
+        with pytest.raises(asyncpg.UndefinedTableError):
+            await pool.execute(INSERT, 5)
+        assert pool.statistics().logins == 1
+
+
+async def test_executemany_takes_a_later_value_that_fits_only_the_new_type(pool, admin):
+    await admin.execute("create table t (x int)")
+    await pool.executemany("insert into t values ($1)", [(1,)])
+    await admin.execute("alter table t alter x type bigint")
+    await pool.run_transaction(
+        lambda tx: tx.executemany("insert into t values ($1)", [(2,), (2**40,)])
+    )
+    assert await admin.fetch("table t") == [(1,), (2,), (2**40,)]
+
+
+async def by_copy(tx, value):
+    await tx.copy_records_to_table("t", records=[(value,)])
+
+
+@pytest.mark.parametrize("insert", [by_fetch, by_fetchmany, by_copy])
+@pytest.mark.parametrize("value", [(1, 2), {"a": 1}])
+async def test_a_changed_composite_type_fails_once_in_the_pool(dsn, admin, insert, value):
+    await admin.execute("create type pair as (a int); create table t (x pair)")
+    async with open_pool(dsn, size=2) as pool:
+        for _ in range(2):
+            await pool.run_transaction(insert, (1,))
+        await admin.execute("alter type pair add attribute b int")
+        with pytest.raises((asyncpg.PostgresError, IndexError)):
+            await pool.run_transaction(insert, value, attempts=1)
+        for _ in range(2):
+            await pool.run_transaction(insert, value, attempts=1)
+
+
+async def test_a_bad_value_is_not_taken_for_a_stale_statement(pool):
+    await pool.execute("select $1::text::regproc", "now")
+    with pytest.raises(asyncpg.UndefinedFunctionError):
+        await pool.execute("select $1::text::regproc", "nothing")
