@@ -197,6 +197,8 @@ def test_each_parameter_of_a_migration_has_a_template_with_its_settings(pytester
                         create table "My App".made as select '{version} {request.param}';
                         alter database {name} set search_path = "My App", public;
                         alter role current_user in database {name} set app.mode = 'a=b';
+                        create role {name};
+                        alter role {name} in database {name} set role pg_monitor;
                     ''')
             return migrate
 
@@ -215,3 +217,25 @@ def test_each_parameter_of_a_migration_has_a_template_with_its_settings(pytester
             await check(pg_pool, f"{version} b")
     """)
     pytester.runpytest_subprocess(workers).assert_outcomes(passed=4)
+
+
+def test_classes_that_inherit_a_migration_have_a_template_each(pytester):
+    pytester.makepyfile("""
+        import pytest, trio_pgpool
+
+        class Base:
+            @pytest.fixture
+            def pg_migrate(self):
+                async def migrate(dsn):
+                    async with trio_pgpool.open_pool(dsn, size=1) as pool:
+                        await pool.execute(f"create table {type(self).__name__} ()")
+                return migrate
+
+            @pytest.mark.trio
+            async def test_table(self, pg_pool):
+                assert await pg_pool.fetch(f"table {type(self).__name__}") == []
+
+        class TestA(Base): pass
+        class TestB(Base): pass
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=2)

@@ -6,7 +6,15 @@ import inspect
 import io
 import itertools
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from typing import IO, Any, TypeAlias, TypedDict
 
@@ -115,9 +123,21 @@ def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], by
         ready = iter(records)
 
         async def take_ready(count: int) -> tuple[bytes, int]:
-            tally = itertools.count()
-            counted = zip(itertools.islice(ready, count), tally, strict=False)
-            return encode(freeze_row(row, width) for row, _ in counted), next(tally)
+            taken, timeouts = 0, []
+
+            def rows() -> Iterator[Row]:
+                nonlocal taken
+                try:
+                    for row in itertools.islice(ready, count):
+                        taken += 1
+                        yield freeze_row(row, width)
+                except TimeoutError as error:  # asyncpg would take it for its own
+                    timeouts.append(error)
+
+            data = encode(rows())
+            if timeouts:
+                raise timeouts.pop()
+            return data, taken
 
         return take_ready
     coming = aiter(records)

@@ -126,19 +126,29 @@ class Loan:
             self._doom = error
         if lease.session.link.replies.owed:
             lease.lender.summon(lease)
-        stale = stale_composite(error)
-        if stale or isinstance(error, STALE_STATEMENT) or lease.session.engine.doubts_types:
-            self._supervisor.schema_version += 1
-            lease.session.forget_statements(self._supervisor.schema_version)
-            if stale:
-                self._doom = stale
-                raise stale from error
+        self._forget_if_stale(error)
         if lease.session.stopped_being_writable(error):
             lease.lender.site.stopped_being_writable(lease.lender.generation)
             link = lease.session.link
             link.break_off(f"the server stopped being writable: {describe(error)}", error)
             self._doom = link.error()
             raise self._doom from error
+
+    def _forget_if_stale(self, error: BaseException) -> None:
+        supervisor, session = self._supervisor, self._lease.session
+        stale = stale_composite(error)
+        if not (stale or isinstance(error, STALE_STATEMENT) or session.engine.doubts_types):
+            return
+        known_at = session.schema_version
+        supervisor.schema_version += 1
+        session.forget_statements(supervisor.schema_version)
+        # If it happens again with types that were looked up since, the value is at fault.
+        if (
+            stale
+            and supervisor.misfits.setdefault(str(stale), supervisor.schema_version) > known_at
+        ):
+            self._doom = stale
+            raise stale from error
 
     def new_name(self) -> str:
         self._names += 1

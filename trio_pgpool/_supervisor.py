@@ -38,6 +38,7 @@ class Supervisor:
         self.shared = Shared(limits, poller, self._on_change, self._on_bounce)
         self.observer: PoolObserver | None = None
         self.schema_version = 0  # raised when a statement turns out stale
+        self.misfits: dict[str, int] = {}  # errors of composite types, by the version they raised
         self.stopped = False
         self._kind = kind
         self._token = current_trio_token()

@@ -218,3 +218,14 @@ async def test_copy_encodes_a_value_before_its_source_changes_it(pool, is_async)
         await tx.execute("create table t (x int[])")
         await tx.copy_records_to_table("t", records=async_rows() if is_async else rows())
         assert await tx.fetch("table t") == [([n],) for n in range(100)]
+
+
+async def test_a_timeout_in_the_source_of_records_comes_out_as_it_is(pool):
+    def rows():
+        yield 1, "a"
+        raise TimeoutError("mine")
+
+    with pytest.raises(TimeoutError, match="mine"):
+        async with pool.transaction() as tx:
+            await tx.copy_records_to_table("items", records=rows())
+    assert await stored(pool) == []

@@ -3,6 +3,7 @@
 import json
 from types import MappingProxyType
 
+import asyncpg
 import pytest
 import trio
 
@@ -86,3 +87,11 @@ async def test_the_blocks_own_error_is_the_cause_also_after_a_bad_row(pg_dsn):
             await lanes.send((None,))
             raise KeyError
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+async def test_a_short_composite_value_is_a_bad_row_and_not_tried_for_ever(pg_dsn, admin):
+    await admin.execute("create table pairs (pair items)")
+    with pytest.raises(LaneError, match="wrong number of columns") as caught:
+        async with open_lanes(pg_dsn, "pairs", ["pair"]) as lanes:
+            await lanes.send([(1,)])
+    assert isinstance(caught.value.__cause__, asyncpg.DatatypeMismatchError)

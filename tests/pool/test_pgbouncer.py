@@ -197,14 +197,28 @@ async def test_a_failed_commit_leaves_no_notice_of_ours(pool):
 
 
 @pytest.mark.parametrize("preset", ["role member", "work_mem = '7MB'", "role none"])
-async def test_what_a_session_came_with_is_not_dropped_silently(
-    needs_pgbouncer, pg_server, pg_dsn, caplog, preset
+async def test_what_another_client_left_is_not_used_or_dropped_silently(
+    narrow_dsn, pg_server, caplog, preset
 ):
-    with temporary_pgbouncer(pg_server, settings={"default_pool_size": 1}) as bouncer:
-        dsn = bouncer.url(database=database_of(pg_dsn))
-        await trio.run_process([pg_server.bindir / "psql", "-Xq", "-c", f"set {preset}", dsn])
-        refusal = pytest.raises(ConnectError, match="came with the role 'member'")
-        with refusal if "member" in preset else contextlib.nullcontext():
-            async with open_pool(dsn, size=2):
-                pass
+    await trio.run_process([pg_server.bindir / "psql", "-Xq", "-c", f"set {preset}", narrow_dsn])
+    async with open_pool(narrow_dsn, size=1) as pool:
+        assert await pool.fetchval("select current_user = session_user")
     assert caplog.text.count("set, which the reset drops") == ("work_mem" in preset)
+
+
+async def test_a_role_from_a_connect_query_is_refused(needs_pgbouncer, pg_server, pg_dsn):
+    target = f"host={pg_server.host} port={pg_server.port} dbname={database_of(pg_dsn)}"
+    with temporary_pgbouncer(
+        pg_server, databases={"shop": target + " connect_query='set role member'"}
+    ) as bouncer:
+        with pytest.raises(ConnectError, match="came with the role 'member'"):
+            async with open_pool(bouncer.url(database="shop"), size=1):
+                pass
+
+
+async def test_a_login_needs_no_right_to_read_pg_settings(bouncer, pg_dsn, admin):
+    await admin.execute("revoke select on pg_settings from public")
+    dsn = bouncer.url(database=database_of(pg_dsn))
+    await admin.execute(f"alter database {database_of(pg_dsn)} set role member")
+    async with open_pool(dsn, size=1) as pool:
+        assert [await pool.fetchval("select current_user") for _ in range(2)] == ["member"] * 2

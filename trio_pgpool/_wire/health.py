@@ -19,12 +19,14 @@ _FACTS = messages.query(
     " extract(epoch FROM pg_catalog.now()),"
     " extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
 )
+# Leaves its transaction open.
+_ROLES = messages.query(
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT current_user;"
+    " SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL role TO DEFAULT; SELECT current_user"
+)
 _PRESETS = messages.query(
-    "BEGIN ISOLATION LEVEL READ COMMITTED;"
-    " SELECT current_user, pg_catalog.string_agg(name, ' ')"
-    " FROM pg_catalog.pg_settings WHERE source = 'session' AND name !~ '^transaction_';"
-    " SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL role TO DEFAULT;"
-    " SELECT current_user; ROLLBACK"
+    "SELECT pg_catalog.string_agg(name, ' ') FROM pg_catalog.pg_settings"
+    " WHERE source = 'session' AND name !~ '^(transaction_|role$|session_authorization$)'"
 )
 # The two times rule out another server, and a later session that was given the same pid.
 _END_SESSION = (
@@ -74,9 +76,18 @@ async def read_facts(link: Link) -> Facts:
 
 
 async def read_presets(link: Link) -> tuple[str | None, list[str]]:
-    """The role and the settings that a pooler's session came with, and a reset would drop."""
-    user, settings, default_user = await _ask_values(link, _PRESETS, 3)
-    return None if user == default_user else user, settings.split()
+    """The role and the settings that a pooler's session came with, and a reset would drop.
+
+    With a role, a transaction stays open, so that hanging up makes the pooler end the session.
+    """
+    user, default_user = await _ask_values(link, _ROLES, 2)
+    if user != default_user:
+        return user, []
+    settings = ""
+    with contextlib.suppress(asyncpg.InsufficientPrivilegeError):
+        (settings,) = await _ask_values(link, _PRESETS, 1)
+    await link.ask(messages.query("ROLLBACK"), Exchange())
+    return None, settings.split()
 
 
 async def _ask_values(link: Link, request: bytes, count: int) -> list[str]:

@@ -46,6 +46,10 @@ class _Unsuitable(Exception):
     """The server answered, but is not the kind that is wanted."""
 
 
+class _PresetRole(_Unsuitable):
+    """A pooler's session came with a role."""
+
+
 class _SetupFailed(Exception):
     """The user's `setup` raised."""
 
@@ -189,6 +193,10 @@ class _Attempt:
         first, *other = self._routes(plain)
         try:
             return await self._over(first)
+        except _PresetRole:
+            other = [
+                first
+            ]  # that session has ended; unless a connect_query set it, so has the role
         except (ssl.SSLError, ConnectionLost) as error:
             # As in libpq, `prefer` and `allow` try the other way when this one is not admitted.
             cause = _root(error)
@@ -288,9 +296,10 @@ async def _check_presets(link: Link, restored: list[str]) -> None:
     """Not restored like the rest, since another client may have left them."""
     role, settings = await read_presets(link)
     if role is not None:
-        raise _Unsuitable(
+        raise _PresetRole(
             f"the pooler's session came with the role {role!r}, which the reset would drop for "
-            "all its clients. In place of a connect_query, use ALTER ROLE ... SET role"
+            "all its clients. Another client leaves it behind, or a connect_query sets it; "
+            "for that, use ALTER ROLE ... SET role instead"
         )
     for name in {*map(str.lower, settings)} - {*map(str.lower, restored)}:
         _warn_of_preset(str(link.route.host), name)

@@ -41,7 +41,7 @@ class Session:
         self.executions = 0  # requests so far that could have run a user's SQL
         self.copying_in = False
         self._statements = Statements()
-        self._schema_version = 0
+        self.schema_version = 0
         self._reset: Exchange | None = None
         self._savepoint_to_undo: str | None = None
         self.lend(Terms({}), None, 0)
@@ -49,7 +49,7 @@ class Session:
 
     def lend(self, terms: Terms, notices: list[Notice] | None, schema_version: int) -> None:
         """Get ready for a transaction. Nothing is sent yet."""
-        if schema_version != self._schema_version:
+        if schema_version != self.schema_version:
             self.forget_statements(schema_version)
         self.terms = terms
         self.engine.notices = notices
@@ -66,7 +66,7 @@ class Session:
             self._context = tuple(i for i in terms.settings.items() if i[0] in PARSE_SETTINGS)
 
     def forget_statements(self, schema_version: int) -> None:
-        self._schema_version = schema_version
+        self.schema_version = schema_version
         self._statements.clear()
         self.engine.forget_types()
 

@@ -32,6 +32,7 @@ def temporary_pgbouncer(
     *,
     users: Mapping[str, str] | None = None,
     settings: Settings | None = None,
+    databases: Mapping[str, str] | None = None,
 ) -> Iterator[PgBouncer]:
     """Run PgBouncer in transaction mode, before all of a server's databases, for a ``with`` block.
 
@@ -39,6 +40,7 @@ def temporary_pgbouncer(
 
     :param users: the password of each role that may log in, besides the server's superuser.
     :param settings: lines for the ``[pgbouncer]`` section, such as ``{"default_pool_size": 2}``.
+    :param databases: more lines for the ``[databases]`` section, by name.
     :raises ServerError: if PgBouncer is not installed or does not start; with its log.
     """
     if reserved := sorted(_RESERVED & set(settings or ())):
@@ -68,6 +70,7 @@ def temporary_pgbouncer(
             lines = [
                 "[databases]",
                 f"* = host={server.host} port={server.port}",
+                *(f"{name} = {target}" for name, target in (databases or {}).items()),
                 "[pgbouncer]",
                 f"listen_port = {port}",
                 *(f"{name} = {_value(value)}" for name, value in config.items()),

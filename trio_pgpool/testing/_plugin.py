@@ -28,17 +28,22 @@ _CHANNEL = "trio_pgpool_channel"
 # CREATE DATABASE leaves out what ALTER DATABASE has set. FROM CURRENT keeps lists intact.
 _COPY_SETTINGS = """
 do $$ declare
-    who regrole; entry text; name text; before text;
+    who regrole; entry text; name text; value text; before text; target text;
 begin
     for who, entry in select setrole, unnest(setconfig) from pg_db_role_setting
         join pg_database on oid = setdatabase where datname = '{template}'
     loop
         name := split_part(entry, '=', 1);
-        before := current_setting(name, true);
-        perform set_config(name, substr(entry, length(name) + 2), true);
-        execute format('alter %s database {name} set %I from current',
-            case when who <> 0 then format('role %s in', who) end, name);
-        perform set_config(name, before, true);
+        value := substr(entry, length(name) + 2);
+        target := concat(case when who <> 0 then format('role %s in ', who) end, 'database {name}');
+        if name in ('role', 'session_authorization') then
+            execute format('alter %s set %I to %L', target, name, value);
+        else
+            before := current_setting(name, true);
+            perform set_config(name, value, true);
+            execute format('alter %s set %I from current', target, name);
+            perform set_config(name, before, true);
+        end if;
     end loop;
 end $$
 """
@@ -71,7 +76,7 @@ def pytest_fixture_setup(fixturedef: Any, request: Any) -> Generator[None, objec
     value = yield
     setups = request.config.stash[_SETUPS]
     setups[fixturedef.argname] = setup = _Setup(
-        fixturedef.func,
+        fixturedef,
         (request.param_index, getattr(request, "param", None)),
         request.node.nodeid if "request" in fixturedef.argnames else "",
         [setups[name] for name in fixturedef.argnames if name in setups],
@@ -84,14 +89,20 @@ def pytest_fixture_setup(fixturedef: Any, request: Any) -> Generator[None, objec
 class _Setup(NamedTuple):
     """All that a fixture's value can depend on."""
 
-    function: Any
+    definition: Any
     parameter: object
     requester: str
     arguments: list[_Setup]
 
     def origin(self) -> str:
-        code = inspect.unwrap(self.function).__code__
-        place = code.co_filename, code.co_firstlineno, self.parameter, self.requester
+        fixture = self.definition
+        place = (
+            fixture.baseid,
+            fixture.func.__module__,
+            fixture.argname,
+            self.parameter,
+            self.requester,
+        )
         return f"{place}({', '.join(argument.origin() for argument in self.arguments)})"
 
 
