@@ -1,5 +1,6 @@
 """What the process holds between rounds, which must not grow."""
 
+import ctypes
 import gc
 import sys
 
@@ -12,6 +13,8 @@ _ALLOWED_GROWTH = {"tasks": 3, "descriptors": 3, "Python blocks": 10_000, "resid
 
 def measure():
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps freed pages, so the size would show the busiest moment so far
     process = psutil.Process()
     return {
         "tasks": _count_tasks(trio.lowlevel.current_root_task()),
