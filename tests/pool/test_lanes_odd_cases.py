@@ -1,7 +1,9 @@
 """Lanes with odd values, and lanes that cannot make progress."""
 
 import json
+from datetime import UTC, date, datetime, timedelta, timezone
 from types import MappingProxyType
+from zoneinfo import ZoneInfo
 
 import asyncpg
 import pytest
@@ -95,3 +97,36 @@ async def test_a_short_composite_value_is_a_bad_row_and_not_tried_for_ever(pg_ds
         async with open_lanes(pg_dsn, "pairs", ["pair"]) as lanes:
             await lanes.send([(1,)])
     assert isinstance(caught.value.__cause__, asyncpg.DatatypeMismatchError)
+
+
+@pytest.mark.parametrize("batch_rows", [1, 8, 100])
+async def test_lanes_store_a_timestamp_as_a_statement_does(pg_dsn, admin, batch_rows):
+    stamps = [
+        datetime(2026, 1, 2, 3, 4, 5, 678901, UTC),
+        datetime(1999, 12, 31, 23, 59, 59, 999999, UTC),
+        datetime(2, 1, 2, tzinfo=timezone(timedelta(hours=5, seconds=1))),
+        datetime(9998, 12, 30, 0, 0, 0, 1, timezone(-timedelta(hours=11))),
+        datetime(1970, 1, 1, tzinfo=UTC),
+        datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin")),
+        datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
+        datetime(2026, 3, 29, 2, 30, tzinfo=ZoneInfo("Europe/Berlin")),
+        *[None, datetime(2026, 1, 1), date(2026, 1, 1), datetime.max, datetime.min],
+        *[datetime.max.replace(tzinfo=UTC), datetime.min.replace(tzinfo=UTC)],
+    ]
+    rows = [(stamps[0], n, stamp) for n, stamp in enumerate(stamps)]
+    await admin.execute("""
+        create table sent (first timestamptz, "N" int, at timestamptz);
+        create table bound (like sent)
+    """)
+    await admin.executemany("insert into bound values ($1, $2, $3)", rows)
+    async with open_lanes(pg_dsn, "sent", ["first", "N", "at"], batch_rows=batch_rows) as lanes:
+        await lanes.send_many(rows)
+    read = 'select t::text from {} t order by "N"'
+    assert await admin.fetch(read.format("sent")) == await admin.fetch(read.format("bound"))
+
+
+async def test_a_number_is_no_timestamp(pg_dsn, admin):
+    await admin.execute("create table sent (at timestamptz)")
+    with pytest.raises(LaneError, match="datetime"):
+        async with open_lanes(pg_dsn, "sent", ["at"]) as lanes:
+            await lanes.send([1])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
-from weakref import WeakKeyDictionary
 
 import asyncpg
 
@@ -14,6 +14,7 @@ from . import copy, messages
 from .engine import COPY_HEADER, COPY_TRAILER, Prepared
 from .framing import Exchange
 from .session import Session
+from .timestamps import Encode, quick_encoder
 
 # Encodes so many more rows, and counts them: they are fewer only at the end.
 Take: TypeAlias = Callable[[int], Awaitable[tuple[bytes, int]]]
@@ -31,7 +32,6 @@ class Destination:
         self._table = table
         self._select = f"SELECT {columns} FROM {table}"
         self._sql = sql
-        self._known: WeakKeyDictionary[Session, tuple[Prepared, list[bytes]]] = WeakKeyDictionary()
 
     async def describe(self, session: Session) -> Prepared:
         """The columns' types now. The server would take a former type's bytes for a value."""
@@ -50,10 +50,9 @@ class Destination:
         return await self._send(session, exchange, take)
 
     async def write_again(self, session: Session, rows: list[Row]) -> str:
-        """For one transaction after another. Saves a round trip, but may find its types stale."""
-        if session not in self._known:
-            self._known[session] = await self.describe(session), []
-        columns, description = self._known.pop(session)
+        """For a session that runs no other COPY. Saves a round trip, but may find it stale."""
+        encode, description = session.last_copy or (await self._encoder(session), [])
+        session.last_copy = None
         link = session.link
         check, exchange = Exchange(keep=b"T", interruptible=True), copy.exchange_for(b"G")
         # The COPY gets no data, and so can only fail, unless all in front of it went well.
@@ -65,7 +64,7 @@ class Destination:
 
         async def take(count: int) -> tuple[bytes, int]:
             some = list(itertools.islice(remaining, count))
-            return session.engine.encode_copy(columns, some), len(some)
+            return encode(some), len(some)
 
         def confirm() -> None:
             link.check(check, self._sql)
@@ -78,8 +77,14 @@ class Destination:
             await link.wait(check)
             confirm()  # that would be the cause
             raise
-        self._known[session] = columns, check.kept
+        session.last_copy = encode, check.kept
         return tag
+
+    async def _encoder(self, session: Session) -> Encode:
+        columns = await self.describe(session)
+        if session.has_custom_codecs:
+            return functools.partial(session.engine.encode_copy, columns)
+        return await quick_encoder(session, self._table, columns)
 
     async def _send(
         self,

@@ -277,6 +277,7 @@ class _Attempt:
         if session.control.preparation:
             await link.ask(session.control.preparation + messages.SYNC, Exchange())
         if self._endpoint.setup is not None:
+            session.has_custom_codecs = True
             types = _Types(engine.connection)
             try:
                 await self._endpoint.setup(types)

@@ -6,13 +6,14 @@ with COMMIT. So n statements cost n + 1 round trips, and a transaction without a
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from time import monotonic
 from typing import Any
 
 import asyncpg
 
 from .._errors import CommitUnknown, TransactionAborted, describe
+from .._rows import Row
 from .._sql import PARSE_SETTINGS, Verdict, judge
 from .._terms import Terms
 from . import control, messages
@@ -40,6 +41,9 @@ class Session:
         self._read_only_at_login = engine.reported(_READ_ONLY)
         self.executions = 0  # requests so far that could have run a user's SQL
         self.copying_in = False
+        self.has_custom_codecs = False
+        # A lane's encoder, and the description of the columns that it is for.
+        self.last_copy: tuple[Callable[[list[Row]], bytes], list[bytes]] | None = None
         self._statements = Statements()
         self.schema_version = 0
         self._reset: Exchange | None = None
@@ -69,6 +73,7 @@ class Session:
         self.schema_version = schema_version
         self._statements.clear()
         self.engine.forget_types()
+        self.last_copy = None
 
     # Statements.
 
