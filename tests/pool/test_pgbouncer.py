@@ -174,10 +174,11 @@ async def test_hanging_up_during_the_reset_ends_the_session(
             "select oid::regclass::text from pg_class where relname = 'litter'"
         )
         pid = await admin.fetchval(f"select pid {OTHERS}")
-        async with admin.transaction() as locker, meanwhile(end):
+        async with admin.transaction() as locker:
             await locker.execute(f"lock {table}")
-            await waiting_for(admin, "relation")
-            await pool_hangs_up(proxy, bouncer)
+            async with meanwhile(end):
+                await waiting_for(admin, "relation")
+                await pool_hangs_up(proxy, bouncer)
         await until(lambda: admin.fetchval(f"select count(*) = 0 {OTHERS} and pid = $1", pid))
 
 
