@@ -80,14 +80,12 @@ async def open_lanes(
     try:
         async with supervisor.running(opened._drain):
             await supervisor.require_server()
-            mutable = await writer.try_out()
-            # A codec of the user's may take any object for any column.
-            opened._start(mutable if setup is None else range(len(columns)))
+            opened._start(await writer.try_out())
             yield opened
             opened._closed = True
             await opened._drain()
     except BaseException as error:
-        if opened._has_failed() and not opened._is_own(error):
+        if opened._has_failed() and error is not opened._raised:
             opened._raise(leaving_with=error)
         raise
     if opened._has_failed():
@@ -112,7 +110,7 @@ class Lanes:
         self._all_stopped = trio.Event()
         self._failure: Exception | None = None
         self._closed = False
-        self._raised: list[LaneError] = []
+        self._raised: LaneError | None = None
 
     @enable_ki_protection
     async def send(self, row: Sequence[Any], *, key: Key | None = None) -> None:
@@ -129,7 +127,7 @@ class Lanes:
         """Like :meth:`send`, but raise :exc:`trio.WouldBlock` instead of waiting."""
         lane = self._lane_for(key)
         rows = self._detached([freeze_row(row, self._width)])
-        if self._all_stopped.is_set() or self._closed:
+        if self._closed:
             self._refuse()
         if self._failure or lane.is_awaited or not lane.has_room(1):
             raise trio.WouldBlock
@@ -221,16 +219,12 @@ class Lanes:
     def _has_failed(self) -> bool:
         return any(lane.rows for lane in self._lanes)
 
-    def _is_own(self, error: BaseException) -> bool:
-        return any(error is raised for raised in self._raised)
-
     def _raise(self, leaving_with: BaseException | None = None) -> NoReturn:
         uncertain: list[Row] = []
         unwritten: list[Row] = []
         for lane in self._lanes:
-            rows = list(lane.rows)
-            uncertain += rows[: lane.uncertain]
-            unwritten += rows[lane.uncertain :]
+            uncertain += lane.rows[: lane.uncertain]
+            unwritten += lane.rows[lane.uncertain :]
         why = describe(self._failure) if self._failure else "the last drain ran out of time (grace)"
         if self._writer.setback and not self._failure:
             why += f", after an attempt had failed ({self._writer.setback})"
@@ -240,7 +234,7 @@ class Lanes:
             unwritten,
             uncertain,
         )
-        self._raised[:] = [error]
+        self._raised = error
         if leaving_with and not (
             is_only(leaving_with, trio.Cancelled) or involves(leaving_with, LaneError)
         ):

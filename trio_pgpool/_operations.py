@@ -121,5 +121,7 @@ async def mutable_columns(session: Session, into: Destination) -> list[int]:
     return [
         position
         for position, type_ in enumerate(types)
-        if type_.schema != "pg_catalog" or type_.name not in _IMMUTABLE_TYPES
+        if session.has_custom_codecs  # which may take any object for any type
+        or type_.schema != "pg_catalog"
+        or type_.name not in _IMMUTABLE_TYPES
     ]

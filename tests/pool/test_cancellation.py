@@ -239,11 +239,17 @@ async def test_a_reset_that_never_answers_costs_only_the_connection(proxy):
         assert (await stored(pool), proxy.logins) == ([1], 2)
 
 
-async def test_a_late_cancel_request_never_hits_the_next_transaction(pool, proxy, admin):
+async def cancel_on_its_way(pool, proxy):
+    """Cancel a query. Gives the holds on the cancel request and on the query's reply."""
     cancels, reply = proxy.hold_cancels(), proxy.hold_reply(b"first")
     async with cancelled_at(reply.reached):
         await pool.execute("select 'first'")
     await cancels.reached()
+    return cancels, reply
+
+
+async def test_a_late_cancel_request_never_hits_the_next_transaction(pool, proxy, admin):
+    cancels, reply = await cancel_on_its_way(pool, proxy)
     reply.release()  # the query has finished by itself, with the cancel still on its way
     trips = proxy.round_trips
 
@@ -259,10 +265,7 @@ async def test_a_late_cancel_request_never_hits_the_next_transaction(pool, proxy
 
 async def test_a_cancel_request_of_unknown_fate_costs_the_connection(pg_proxy):
     async with open_pool(pg_proxy.dsn, size=1, grace=30) as pool:
-        cancels, reply = pg_proxy.hold_cancels(), pg_proxy.hold_reply(b"first")
-        async with cancelled_at(reply.reached):
-            await pool.execute("select 'first'")
-        await cancels.reached()
+        cancels, reply = await cancel_on_its_way(pool, pg_proxy)
         reply.release()
         cancels.cut()
         assert (await stored(pool), pg_proxy.logins) == ([], 2)
@@ -307,10 +310,7 @@ async def test_a_storm_of_cancellations_opens_no_session(proxy, admin):
 async def test_a_cancel_request_stays_open_after_its_connection_is_given_up(pg_proxy):
     """Hanging up on one can crash PgBouncer 1.18, but too rarely for a test to rely on."""
     async with open_pool(pg_proxy.dsn, size=1, grace=0.3) as pool:
-        cancels, reply = pg_proxy.hold_cancels(), pg_proxy.hold_reply(b"first")
-        async with cancelled_at(reply.reached):
-            await pool.execute("select 'first'")
-        await cancels.reached()
+        cancels, _ = await cancel_on_its_way(pool, pg_proxy)
         await until(lambda: pool.statistics().logins == 2)
         sockets = [s for s in psutil.Process().net_connections() if s.status == "ESTABLISHED"]
         assert sum(s.raddr.port == pg_proxy.port for s in sockets) == 1 + pg_proxy.cancels

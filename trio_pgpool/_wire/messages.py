@@ -26,7 +26,7 @@ NO_DATA = message(b"n")
 READY = message(b"Z", b"I")
 
 # The status in ReadyForQuery.
-IDLE, IN_TRANSACTION, FAILED = b"ITE"
+IDLE, FAILED = b"IE"
 
 
 def query(sql: str) -> bytes:

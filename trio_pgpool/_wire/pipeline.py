@@ -49,7 +49,8 @@ class Pipeline:
                 pass  # perhaps the argument misfits only the types from before a migration
             else:
                 self._reused.add(cached.statement)
-                self._asked += [cached] * ask
+                if ask:
+                    self._asked.append(cached)
                 return cached.statement
         await self.flush()  # the statement may depend on those before it
         statement = await session.prepare(sql, record_class)

@@ -81,15 +81,14 @@ class Session:
         self, sql: str, args: Sequence[Any], limit: int, record_class: type | None
     ) -> tuple[list[Any], bytes | None, bool]:
         """The rows, the tag, and whether the statement ran to its end."""
-        reply = None
         if (reused := self.cached(sql, record_class)) is not None:
             try:
                 reply = self.engine.bind(reused.statement, args, limit)
             except asyncpg.DataError:
                 reused = None  # perhaps the argument misfits only the types from before a migration
-        if reply is None:
+        if reused is None:
             reply = self.engine.bind(await self.prepare(sql, record_class), args, limit)
-        elif reused is not None and monotonic() >= reused.ask_at:
+        elif monotonic() >= reused.ask_at:
             self.engine.output.insert(0, memoryview(reused.question()))
             reply.for_asyncpg, reply.for_asyncpg_after = False, b"tE"
         await self._send(reply)
