@@ -64,7 +64,8 @@ class LoginEngine(Engine):
                 ssl=False,
                 direct_tls=False,
                 target_session_attrs="any",
-                server_settings=dict(target.startup),
+                # As the server spells it, or PgBouncer sets it anew before each transaction.
+                server_settings={**target.startup, "client_encoding": "UTF8"},
                 statement_cache_size=0,
                 max_cached_statement_lifetime=0,
                 timeout=None,
