@@ -16,6 +16,7 @@ import pytest
 import trio
 import trustme
 
+from trio_pgpool import ConnectError, open_pool
 from trio_pgpool.testing import (
     ServerError,
     _keeper,
@@ -30,9 +31,10 @@ needs_pgbouncer = pytest.mark.skipif(
 )
 
 
-def ask(dsn, sql, **options):
+def ask(dsn, sql):
     async def run():
-        connection = await asyncpg.connect(dsn, statement_cache_size=0, **options)
+        # Never in TLS: after a refused login, asyncio.run can end before that socket is closed.
+        connection = await asyncpg.connect(dsn, statement_cache_size=0, ssl=False)
         try:
             return await connection.fetchval(sql)
         finally:
@@ -116,7 +118,7 @@ def test_a_standby_streams_until_it_is_promoted(server):
     assert server.sql("table streamed") == "7"
 
 
-def test_tls_with_client_certificates():
+async def test_tls_with_client_certificates():
     authority = trustme.CA()
     leaf = authority.issue_cert("127.0.0.1")
     context = ssl.create_default_context()
@@ -126,10 +128,12 @@ def test_tls_with_client_certificates():
         client_ca=authority.cert_pem.bytes(),
         hba="hostssl all all 127.0.0.1/32 cert",
     ) as server:
-        with pytest.raises(asyncpg.PostgresError, match="client certificate"):
-            ask(server.dsn, "select 1", ssl=context)
+        with pytest.raises(ConnectError, match="client certificate"):
+            async with open_pool(server.dsn, ssl=context):
+                pass
         authority.issue_cert("client.test", common_name="postgres").configure_cert(context)
-        assert ask(server.url(password=""), "select user", ssl=context) == "postgres"
+        async with open_pool(server.url(password=""), ssl=context) as pool:
+            assert await pool.fetchval("select user") == "postgres"
 
 
 async def test_it_starts_from_a_thread_despite_pg_variables_and_a_lost_port(
