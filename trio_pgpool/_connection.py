@@ -20,6 +20,7 @@ from ._errors import ConnectError, PoolClosed, PoolError, describe
 from ._options import Endpoint, Limits
 from ._requests import Lease, Line
 from ._site import Site, logger
+from ._wire.ending import clean_up, is_clean, recover
 from ._wire.health import Facts, end_stray_session, read_facts
 from ._wire.login import Login, log_in
 from ._wire.poller import Poller
@@ -188,7 +189,7 @@ class Connection:
         while True:
             await self._summons()
             lease = self.lease or lease
-            if not (lease.returned and session.clean):
+            if not (lease.returned and is_clean(session)):
                 await self._tidy(session, lease)
             lease.dealt_with()
             if lease.returned:
@@ -205,7 +206,7 @@ class Connection:
         """In the borrower's task. A clean session goes to the next waiter without waking ours."""
         lease.returned = True
         session = lease.session
-        if not lease.summoned and session.clean and (successor := self._next_waiting(session)):
+        if not lease.summoned and is_clean(session) and (successor := self._next_waiting(session)):
             self._lend(session, successor)
         else:
             self.summon(lease)
@@ -224,9 +225,9 @@ class Connection:
         """All that follows a cancellation or a failure, outside the borrower's cancel scope."""
         with trio.move_on_after(self._limits.grace):
             if not lease.returned:
-                await session.recover()
+                await recover(session)
             if lease.returned:
-                await session.clean_up()
+                await clean_up(session)
             return
         session.link.close(f"cleaning up took more than {self._limits.grace:g} s (grace)")
         raise session.link.error()

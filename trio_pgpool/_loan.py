@@ -14,6 +14,7 @@ from ._requests import Lease
 from ._supervisor import Supervisor
 from ._telemetry import TransactionObserver
 from ._terms import Terms
+from ._wire import ending
 from ._wire.engine import Notice
 from ._wire.session import Session
 from ._wire.statements import stale_composite
@@ -245,7 +246,7 @@ class Loan:
 
     async def _commit(self) -> None:
         session = self._lease.session
-        exchange = session.commit()
+        exchange = ending.commit(session)
         try:
             await session.link.wait(exchange)
         except trio.Cancelled:
@@ -253,7 +254,7 @@ class Loan:
             # stands, and is raised at the caller's next checkpoint.
             with trio.move_on_after(self._supervisor.limits.grace, shield=True):
                 await session.link.wait(exchange)
-        session.check_commit(exchange)
+        ending.check_commit(session, exchange)
 
     async def _wait_for_rollback(self, error: BaseException) -> None:
         """So that the locks are free when the caller handles its error. Never hides that error."""
@@ -274,9 +275,9 @@ class Loan:
                 if self._observer
                 else contextlib.nullcontext()
             ):
-                exchange = await session.autocommit(sql, args)
+                exchange = await ending.autocommit(session, sql, args)
                 await session.link.wait(exchange)
-                return session.autocommit_result(exchange, sql)
+                return ending.autocommit_result(session, exchange, sql)
         except BaseException as error:
             failure = error
             # Not turned into ConnectionLost: part of a script may have committed.

@@ -81,7 +81,7 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
 
 
 async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:
-    """If this raises half-way, `Session.recover` ends the COPY."""
+    """If this raises half-way, `ending.recover` ends the COPY."""
     link = session.link
     exchange = await start(session, sql, b"G")
     session.copying_in = True

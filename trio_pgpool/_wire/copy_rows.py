@@ -93,7 +93,7 @@ class Destination:
         take: Take,
         before_data: Callable[[], None] = lambda: None,
     ) -> str:
-        """Encodes while the COPY starts. If this raises, `Session.recover` ends the COPY."""
+        """Encodes while the COPY starts. If this raises, `ending.recover` ends the COPY."""
         link = session.link
         unsent, count = COPY_HEADER, _FIRST_ROWS
         while session.copying_in and not exchange.settled:  # the server may refuse a row early

@@ -20,7 +20,7 @@ from .._dsn import Host
 from .._errors import ConnectError, ConnectionLost, describe
 from .._options import Endpoint
 from .._terms import is_text
-from . import messages
+from . import ending, messages
 from .asyncio_host import LoginEngine
 from .control import Baseline
 from .dial import Route, TlsRefused, dial, resolve
@@ -287,7 +287,7 @@ class _Attempt:
                 raise _SetupFailed(f"setup raised {error!r}") from error
             finally:
                 types.expire()
-            await session.clean_up()
+            await ending.clean_up(session)
         if self._finish is not None:
             await self._finish(session)
         return Login(session, facts, self._attrs)

@@ -1,7 +1,7 @@
 """A logged-in session that runs one transaction after another.
 
-BEGIN and the settings wait for the first statement and travel with it, and the reset travels
-with COMMIT. So n statements cost n + 1 round trips, and a transaction without any costs none.
+BEGIN and the settings wait for the first statement and travel with it. With one more for the
+ending, n statements cost n + 1 round trips, and a transaction without any costs none.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import Any
 
 import asyncpg
 
-from .._errors import CommitUnknown, TransactionAborted, describe
+from .._errors import TransactionAborted
 from .._rows import Row
 from .._sql import PARSE_SETTINGS, Verdict, judge
 from .._terms import Terms
-from . import control, messages
-from .control import Baseline, Control, Reset
+from . import messages
+from .control import Baseline, Control
 from .engine import Engine, Notice, Prepared, Reply
 from .framing import Exchange
 from .link import Link
@@ -44,10 +44,10 @@ class Session:
         self.has_custom_codecs = False
         # A lane's encoder, and the description of the columns that it is for.
         self.last_copy: tuple[Callable[[list[Row]], bytes], list[bytes]] | None = None
-        self._statements = Statements()
+        self.statements = Statements()
         self.schema_version = 0
-        self._reset: Exchange | None = None
-        self._savepoint_to_undo: str | None = None
+        self.reset: Exchange | None = None  # the last that was sent
+        self.savepoint_to_undo: str | None = None
         self.lend(Terms({}), None, 0)
         engine.round_trip = self.round_trip
 
@@ -59,19 +59,19 @@ class Session:
         self.engine.notices = notices
         self.begun = False
         self.ended = False
-        self._access_changed = False
+        self.access_changed = False
         self._first = _ORDINARY  # decides how to begin, if that is still to do
         self._deferred = b""  # commands that wait for the next request
         self._closes = b""  # those of them that outlast a savepoint's rollback
         self._caching = not self.pooled
-        self._needs_full_reset = False
+        self.needs_full_reset = False
         self._context: Hashable = None
         if not PARSE_SETTINGS.isdisjoint(terms.settings):
             self._context = tuple(i for i in terms.settings.items() if i[0] in PARSE_SETTINGS)
 
     def forget_statements(self, schema_version: int) -> None:
         self.schema_version = schema_version
-        self._statements.clear()
+        self.statements.clear()
         self.engine.forget_types()
         self.last_copy = None
 
@@ -117,9 +117,9 @@ class Session:
         """The statement, admitted, if it is prepared already."""
         if not (self._caching and isinstance(sql, str)):
             return None
-        cached = self._statements.get(self._key(sql, record_class))
+        cached = self.statements.get(self._key(sql, record_class))
         if cached is not None:
-            self._note(cached.verdict)
+            self.note(cached.verdict)
         return cached
 
     async def prepare(self, sql: str, record_class: type | None, *, keep: bool = True) -> Prepared:
@@ -127,19 +127,19 @@ class Session:
         verdict = self.admit(sql)
         keep = keep and verdict.cacheable and not verdict.manages_prepared
         key = self._key(sql, record_class)
-        name = self._statements.new_name() if keep else ""
+        name = self.statements.new_name() if keep else ""
         executions = self.executions
         try:
             statement = await self.engine.prepare(sql, name, record_class)
         except BaseException as error:
             if keep:
-                self._statements.discard(name)
+                self.statements.discard(name)
             if isinstance(error, asyncpg.PostgresError):
                 vars(error)["query"] = sql
             raise
         self.executions = executions  # asyncpg's look-ups of types are not the user's SQL
         if keep:
-            self._statements.put(key, Cached(statement, verdict))
+            self.statements.put(key, Cached(statement, verdict))
         return statement
 
     def judge(self, sql: str) -> Verdict:
@@ -159,17 +159,17 @@ class Session:
                 "script with its own transactions by pool.execute(sql, autocommit=True)"
             )
         if not streaming:
-            _refuse_streams(verdict)
-        self._note(verdict)
+            refuse_streams(verdict)
+        self.note(verdict)
         return verdict
 
-    def _note(self, verdict: Verdict) -> None:
+    def note(self, verdict: Verdict) -> None:
         self._first = verdict
         if verdict.reshapes:
             self._caching = False
-            self._needs_full_reset |= verdict.manages_prepared
+            self.needs_full_reset |= verdict.manages_prepared
         if verdict.changes_access:
-            self._access_changed = True
+            self.access_changed = True
 
     def _key(self, sql: str, record_class: type | None) -> Hashable:
         # The reported values also catch a function or a reload that changed them.
@@ -235,7 +235,7 @@ class Session:
         description = messages.NO_DATA
         try:
             lead = self.take_lead()
-            request = self._statements.take_closes() + lead + request[: -len(FLUSH)] + SYNC
+            request = self.statements.take_closes() + lead + request[: -len(FLUSH)] + SYNC
             exchange = await self.link.ask(request, Exchange(keep=b"tTn", interruptible=True))
             description = b"".join(exchange.kept)
         finally:
@@ -255,91 +255,18 @@ class Session:
         self._deferred += messages.command(f"RELEASE {name}")
 
     def undo(self, name: str) -> None:
-        """Have `recover` roll back to this savepoint."""
-        self._savepoint_to_undo = name
+        """Have `ending.recover` roll back to this savepoint."""
+        self.savepoint_to_undo = name
         self._deferred = self._closes
 
-    # Endings.
-
-    async def autocommit(self, sql: str, args: Sequence[Any]) -> Exchange:
-        """Send SQL outside a transaction block, with the reset behind it. Does not wait for it."""
-        verdict = self.judge(sql)
-        _refuse_streams(verdict)
-        terms, self.terms = self.terms, Terms({})
-        if terms.settings:
-            if self.pooled:
-                raise ValueError(
-                    "autocommit=True cannot apply settings or a role behind a pooler, where they "
-                    "could reach other clients; use a direct connection"
-                )
-            self.begun = True
-            await self.link.ask(
-                Control.session_settings(terms) + SYNC, Exchange(interruptible=True)
-            )
-        request = messages.query(sql)
-        if args:
-            self.begun = False  # look up types in a transaction, which a pooler keeps together
-            statement = await self.engine.prepare(sql, "", None)
-            request = b"".join(self.engine.encode(statement, args)) + SYNC
-            await self.link.ask(control.ROLLBACK + SYNC, Exchange())
-        self._note(verdict)
-        if verdict.opens_transaction:  # and may leave it open
-            request += control.ROLLBACK
-        # BEGIN is answered by itself, so that a pooler sees an idle session only for a moment,
-        # and a cancel request meant for the statement cannot skip the reset unnoticed.
-        exchange = Exchange(interruptible=True)
-        begin, rest = self._fitting_reset()
-        self._reset = Exchange()
-        self.link.send(request + begin + SYNC + rest, exchange, Exchange(), self._reset)
-        self.begun = self.ended = True
-        return exchange
-
-    def autocommit_result(self, exchange: Exchange, sql: str) -> str:
-        self._check_answered(exchange, "the statement")
-        tag = messages.read_tag(self.link.check(exchange, sql).tag)
-        if exchange.status != IDLE:
-            raise TransactionAborted("the script left a transaction open, which was rolled back")
-        return tag
-
-    def commit(self) -> Exchange:
-        """Send COMMIT, with the reset behind it. Does not wait for it."""
-        self.link.refresh()  # if it died while the block ran, that is no unknown commit
-        self.check_open()
-        exchange = Exchange(self.control.usual_commit_reply)
-        self._end_with(self.control.commit, exchange)
-        return exchange
-
-    def check_commit(self, exchange: Exchange) -> None:
-        """Raise unless the transaction is known to have committed."""
-        if (exchange.status and exchange.usual) or exchange.tag == control.COMMITTED:
-            return
-        try:
-            self._check_answered(exchange, "COMMIT")
-        except CommitUnknown as unknown:
-            if self.terms.read_only and not self._access_changed:
-                raise self.link.error() from unknown.__cause__
-            raise
-        self.link.check(exchange, "COMMIT")
-        raise TransactionAborted("the transaction had failed, so the server rolled it back")
-
-    def _check_answered(self, exchange: Exchange, what: str) -> None:
-        error = messages.read_error(exchange.error) if exchange.error else None
-        if isinstance(error, asyncpg.PostgresConnectionError):
-            self.link.break_off(describe(error), error)
-        elif exchange.status:
-            return
-        self.link.close("no answer came within grace")
-        raise CommitUnknown(
-            f"{what} was sent, but {self.link.broken}. It may or may not have taken effect: "
-            "look before you repeat the work"
-        ) from error or self.link.error().__cause__
+    # Failover.
 
     def stopped_being_writable(self, error: BaseException) -> bool:
         """Is this error the server's doing, rather than the caller's own read-only mode?"""
         return (
             isinstance(error, asyncpg.ReadOnlySQLTransactionError)
             and self._writable
-            and not (self.terms.read_only or self._access_changed)
+            and not (self.terms.read_only or self.access_changed)
         )
 
     @property
@@ -347,64 +274,7 @@ class Session:
         """Between transactions: has the server said that it no longer takes writes?"""
         return self._writable and self.engine.reported(_READ_ONLY) != self._read_only_at_login
 
-    def _end_with(self, request: bytes, exchange: Exchange) -> None:
-        """One write: given a gap before the reset, a pooler could lend the session as it is."""
-        self._reset = Exchange(self.control.usual_reset_reply, b"N")  # no notice for the user
-        begin, rest = self._fitting_reset()
-        self.link.send(
-            b"".join((request, self.control.unchain, begin, rest)), exchange, self._reset
-        )
-        self.begun = self.ended = True
 
-    def _fitting_reset(self) -> Reset:
-        if self._needs_full_reset:
-            self._statements.clear()
-            return self.control.full_reset
-        return self.control.reset
-
-    @property
-    def clean(self) -> bool:
-        """Is the session as it was at login, with nothing on its way?"""
-        reset = self._reset
-        return self.engine.reply.finished and (
-            not self.begun
-            or (self.ended and reset is not None and reset.status == IDLE and not reset.error)
-        )
-
-    async def recover(self) -> None:
-        """Stop what the transaction's task left running, and undo a savepoint that it left."""
-        if self.copying_in:
-            self.copying_in = False
-            self.link.send(messages.COPY_FAIL)
-        await self.link.settle()
-        while name := self._savepoint_to_undo:
-            self._savepoint_to_undo = None
-            # If this fails the transaction stays failed, which the next request reports.
-            self.link.send(messages.query(f"ROLLBACK TO {name}; RELEASE {name}"), Exchange())
-            await self.link.settle()
-
-    async def clean_up(self) -> None:
-        """Roll back unless the transaction has ended, and see the reset through."""
-        self._savepoint_to_undo = None
-        await self.recover()
-        if self.begun and (not self.ended or self._reset_was_cancelled()):
-            self._end_with(self.control.rollback, Exchange())
-            await self.link.settle()
-        if not self.clean:
-            cause = self._reset and self._reset.error and messages.read_error(self._reset.error)
-            self.link.break_off(f"the session could not be reset: {cause}", cause or None)
-            raise self.link.error()
-
-    def _reset_was_cancelled(self) -> bool:
-        """As by a request that was meant for the autocommit statement in front of it."""
-        reset = self._reset
-        return (
-            reset is not None
-            and reset.status == FAILED
-            and isinstance(messages.read_error(reset.error), asyncpg.QueryCanceledError)
-        )
-
-
-def _refuse_streams(verdict: Verdict) -> None:
+def refuse_streams(verdict: Verdict) -> None:
     if verdict.streams:
         raise ValueError("COPY with STDIN or STDOUT needs one of the transaction's copy_* methods")
