@@ -16,6 +16,7 @@ from ._lexer import tokens
 PARSE_SETTINGS = frozenset(
     {
         "array_nulls",
+        "client_encoding",
         "datestyle",
         "intervalstyle",
         "lc_monetary",
@@ -32,7 +33,7 @@ PARSE_SETTINGS = frozenset(
 LONGEST_CACHED = 16 * 1024
 
 _RESHAPING = frozenset({"alter", "create", "discard", "do", "drop", "import"})
-_RESHAPING_TARGETS = PARSE_SETTINGS | {"all", "authorization", "schema", "time", "xml"}
+_RESHAPING_TARGETS = PARSE_SETTINGS | {"all", "authorization", "names", "schema", "time", "xml"}
 _WITHOUT_SNAPSHOT = frozenset(
     {"begin", "listen", "lock", "notify", "reset", "savepoint", "set", "show", "unlisten"}
 )

@@ -363,3 +363,29 @@ async def test_sql_may_be_a_member_of_an_enum(pool):
         async with pool.transaction() as tx:
             assert await tx.fetch(sql) == [row async for row in tx.cursor(sql)] == [(1,)]
         assert (await pool.batch([Statement(sql)]))[0].rows == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "set client_encoding = latin1",
+        "set names 'latin1'",
+        "select set_config('client_encoding', 'latin1', true)",
+    ],
+)
+async def test_a_change_of_client_encoding_garbles_no_text(pool, change):
+    insert = "insert into items values ($1, $2)"
+    await pool.execute(insert, 1, "é")
+    await pool.batch([Statement(change), Statement(insert, (2, "é"))])
+    async with pool.transaction() as tx:
+        await tx.execute(change)
+        with pytest.raises(ValueError, match="client_encoding is LATIN1"):
+            await tx.execute("insert into items values (3, 'é')")
+        with pytest.raises(ValueError, match="client_encoding is LATIN1"):
+            await tx.copy_to_table("items", source=b"3\ta", where="note <> 'é'")
+        await tx.execute(insert, 3, "é")
+    await pool.execute(f"{change}; insert into items values (4, 'é')")
+    async with pool.transaction() as tx:
+        await tx.execute("set client_encoding = 'UNICODE'")  # UTF8's old name
+        await tx.execute("insert into items values (5, 'é')")
+    assert await pool.fetchval("select string_agg(note, '') from items") == "ééééé"

@@ -158,6 +158,12 @@ class Session:
                 "block to commit, raise an exception to roll back, or use tx.savepoint(); run a "
                 "script with its own transactions by pool.execute(sql, autocommit=True)"
             )
+        encoding = self.engine.reported("client_encoding")
+        if encoding not in ("UTF8", "UNICODE") and not sql.isascii():
+            raise ValueError(
+                f"client_encoding is {encoding}, which would garble this SQL. Python's text needs "
+                "no such setting: leave it at UTF8, and give COPY its own encoding"
+            )
         if not streaming:
             refuse_streams(verdict)
         self.note(verdict)
