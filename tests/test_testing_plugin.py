@@ -150,6 +150,22 @@ def test_a_failed_migration_fails_each_test_with_its_error(pytester, own_server,
     assert databases(own_server) == ["postgres", "precious"]
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_a_migration_that_skips_skips_each_test_that_needs_it(pytester, own_server, workers):
+    pytester.makeconftest("""
+import pytest
+
+@pytest.fixture(scope="session")
+def pg_migrate():
+    return lambda dsn: pytest.skip("no such extension")
+""")
+    pytester.makepyfile(ISOLATED + "def test_unaffected(): assert True")
+    result = pytester.runpytest_subprocess(workers, "-rs", f"--pg-dsn={own_server.dsn}")
+    result.assert_outcomes(skipped=4, passed=1)
+    result.stdout.fnmatch_lines(["SKIPPED*no such extension"])
+    assert databases(own_server) == ["postgres", "precious"]
+
+
 def test_a_worker_that_dies_migrating_leaves_none_waiting(pytester, own_server):
     pytester.makeconftest("""
 import os, pytest

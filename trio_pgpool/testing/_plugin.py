@@ -16,7 +16,7 @@ import trio_pgpool
 from .._dsn import replace_dsn
 from ._address import HiddenDsn
 from ._proxy import FaultProxy, open_fault_proxy
-from ._run import RemoteRun, Run, administer, drop_database
+from ._run import Problem, RemoteRun, Run, administer, drop_database
 from ._server import PostgresServer
 
 Migrate = Callable[[str], object]
@@ -141,9 +141,12 @@ def _pg_template(pytestconfig: pytest.Config, pg_admin_dsn: str, pg_migrate: Mig
     origin = pytestconfig.stash[_ORIGINS][id(pg_migrate)]
     key = hashlib.sha256(f"{origin} {pg_admin_dsn}".encode()).hexdigest()
     name, error = _get_template(pytestconfig, key, HiddenDsn(pg_admin_dsn), pg_migrate)
-    if name is None:
-        pytest.fail(f"could not prepare the template database:\n{error}", pytrace=False)
-    return name
+    if error is not None:
+        reason, skip = error
+        if skip:
+            pytest.skip(reason)
+        pytest.fail(f"could not prepare the template database:\n{reason}", pytrace=False)
+    return str(name)
 
 
 @pytest.fixture
@@ -183,14 +186,16 @@ async def pg_proxy(pg_dsn: str) -> AsyncIterator[FaultProxy]:
 
 def _get_template(
     config: pytest.Config, key: str, admin: HiddenDsn, migrate: Migrate | None
-) -> tuple[str | None, str | None]:
+) -> tuple[str | None, Problem | None]:
     run = config.stash[_RUN]
     name, error = run.claim_template(key, getattr(config, "workerinput", {}).get("workerid", ""))
     if name is None and error is None:
         try:
             name = _make_template(run, admin, migrate)
+        except pytest.skip.Exception as skipped:
+            error = str(skipped), True
         except BaseException as failure:
-            error = "".join(traceback.format_exception(failure))
+            error = "".join(traceback.format_exception(failure)), False
             if isinstance(failure, KeyboardInterrupt):
                 raise
         finally:

@@ -19,6 +19,9 @@ from ._address import HiddenDsn
 from ._keeper import ServerError
 from ._server import PostgresServer, temporary_server
 
+# Why there is no template, and whether its tests are to be skipped rather than failed.
+Problem = tuple[str, bool]
+
 _PATHS = ("bindir", "data_dir", "log_path")
 
 
@@ -68,7 +71,7 @@ class Run:
         with self._lock:
             self._databases.pop(name, None)
 
-    def claim_template(self, key: str, caller: str) -> tuple[str | None, str | None]:
+    def claim_template(self, key: str, caller: str) -> tuple[str | None, Problem | None]:
         """Wait for a template's name or its error. With neither, the caller must make it."""
         mine = _Template(caller)
         template = self._templates.setdefault(key, mine)
@@ -76,7 +79,7 @@ class Run:
             template.settled.wait()
         return template.name, template.error
 
-    def settle_template(self, key: str, name: str | None, error: str | None) -> None:
+    def settle_template(self, key: str, name: str | None, error: Problem | None) -> None:
         template = self._templates[key]
         template.name, template.error = name, error
         template.settled.set()
@@ -106,7 +109,7 @@ class Run:
     def _lose(self, worker: str) -> None:
         for key, template in list(self._templates.items()):
             if template.maker == worker and not template.settled.is_set():
-                self.settle_template(key, None, f"worker {worker} died while migrating")
+                self.settle_template(key, None, (f"worker {worker} died while migrating", False))
 
 
 class RemoteRun:
@@ -125,11 +128,11 @@ class RemoteRun:
     def forget_database(self, name: str) -> None:
         self._call("forget_database", name)
 
-    def claim_template(self, key: str, caller: str) -> tuple[str | None, str | None]:
+    def claim_template(self, key: str, caller: str) -> tuple[str | None, Problem | None]:
         name, error = self._call("claim_template", key, caller)
         return name, error
 
-    def settle_template(self, key: str, name: str | None, error: str | None) -> None:
+    def settle_template(self, key: str, name: str | None, error: Problem | None) -> None:
         self._call("settle_template", key, name, error)
 
     def _call(self, method: str, *arguments: object) -> Any:
@@ -145,7 +148,7 @@ class RemoteRun:
 class _Template:
     maker: str
     name: str | None = None
-    error: str | None = None
+    error: Problem | None = None
     settled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
