@@ -41,6 +41,29 @@ async def test_a_death_that_is_still_unread_does_not_reach_the_caller(pg_dsn, pg
             assert await pool.fetchval(PID) != pid
 
 
+@pytest.mark.parametrize("turns", range(3))
+async def test_a_death_around_a_hand_over_fails_at_most_one_waiter(pg_dsn, pg_server, turns):
+    async def wait():
+        try:
+            answers.append(await pool.fetchval(PID))
+        except ConnectionLost:
+            answers.append(None)
+
+    async with open_pool(pg_dsn, size=1) as pool:
+        for _ in range(5):  # the order of tasks within a turn is random
+            pid, answers = await pool.fetchval(PID), []
+            async with trio.open_nursery() as nursery, pool.transaction():
+                for _ in range(3):
+                    nursery.start_soon(wait)
+                await until(lambda: pool.statistics().tasks_waiting == 3)
+                pg_server.sql(f"select pg_terminate_backend({pid}, 10000)")  # blocks the event loop
+                for _ in range(turns):
+                    await trio.lowlevel.checkpoint()
+            assert pid not in answers
+            assert None not in answers[1:]
+            await all_idle(pool)
+
+
 async def test_a_ping_finds_a_silent_connection(proxy):
     async with open_pool(proxy.dsn, size=1, health_interval=0.05, grace=0.5) as pool:
         proxy.freeze(new=False)
