@@ -18,6 +18,7 @@ from collections.abc import (
 from contextlib import asynccontextmanager
 from typing import IO, Any, TypeAlias, TypedDict
 
+import asyncpg
 import trio
 
 from ._rows import Row, freeze_row, is_immutable
@@ -119,39 +120,50 @@ class _Reader:
 
 def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], bytes]) -> Take:
     """Each row is encoded before its source can change a value that it has yielded."""
+    encoded = 0
+
+    def encode_all(rows: Iterable[Sequence[Any]]) -> bytes:
+        timeouts = []
+
+        def checked() -> Iterator[Row]:
+            nonlocal encoded
+            try:
+                for row in rows:
+                    yield freeze_row(row, width)
+                    encoded += 1
+            except TimeoutError as error:  # asyncpg would take it for its own
+                timeouts.append(error)
+
+        try:
+            data = encode(checked())
+        except Exception as error:
+            error.add_note(f"at record {encoded} of the COPY, counting from 0")
+            raise
+        if timeouts:
+            raise timeouts.pop()
+        return data
+
     if not isinstance(records, AsyncIterable):
         ready = iter(records)
 
         async def take_ready(count: int) -> tuple[bytes, int]:
-            taken, timeouts = 0, []
-
-            def rows() -> Iterator[Row]:
-                nonlocal taken
-                try:
-                    for row in itertools.islice(ready, count):
-                        taken += 1
-                        yield freeze_row(row, width)
-                except TimeoutError as error:  # asyncpg would take it for its own
-                    timeouts.append(error)
-
-            data = encode(rows())
-            if timeouts:
-                raise timeouts.pop()
-            return data, taken
+            before = encoded
+            return encode_all(itertools.islice(ready, count)), encoded - before
 
         return take_ready
     coming = aiter(records)
 
     async def take(count: int) -> tuple[bytes, int]:
         data, taken = bytearray(), 0
-        rows: list[Row] = []
+        rows: list[Sequence[Any]] = []
         async for row in coming:
-            rows.append(freeze_row(row, width))
-            if not is_immutable(rows[-1]):
-                data += encode(rows)
+            if isinstance(row, tuple | list | asyncpg.Record) and is_immutable(row):
+                rows.append(tuple(row))
+            else:
+                data += encode_all([*rows, row])
                 rows.clear()
             if (taken := taken + 1) == count:
                 break
-        return bytes(data) + encode(rows), taken
+        return bytes(data) + encode_all(rows), taken
 
     return take

@@ -67,6 +67,16 @@ def fill_parameters(sql: str, literals: Sequence[str], standard_strings: bool) -
     return "".join(parts) + sql[done:]
 
 
+def without_semicolons(statement: str, standard_strings: bool) -> str:
+    """Blank those that end a single statement, so that it can stand inside another."""
+    pieces, done = [], 0
+    for _, start, end in tokens(statement, standard_strings):
+        if statement[start] == ";":
+            pieces.append(statement[done:start])
+            done = end
+    return " ".join([*pieces, statement[done:]])
+
+
 def quote_name(name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a table, column or channel name must be a str, not {type(name).__name__}")

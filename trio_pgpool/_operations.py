@@ -7,7 +7,7 @@ from typing import Any
 
 from ._batch import Result, Statement, check_row_count
 from ._copy_io import Output, Records, Source, reading, row_taker, writing
-from ._lexer import quote_names, quote_table
+from ._lexer import quote_names, quote_table, without_semicolons
 from ._rows import Row
 from ._wire import copy
 from ._wire.copy_rows import Destination
@@ -77,11 +77,13 @@ async def copy_out(session: Session, what: str, output: Output, options: Mapping
 async def copy_query_out(
     session: Session, sql: str, args: Sequence[Any], output: Output, options: Mapping[str, Any]
 ) -> str:
-    session.admit(sql)
+    if session.admit(sql).statements > 1:
+        raise ValueError("a COPY takes one statement, not a script")
+    sql = without_semicolons(sql, session.standard_strings)
     if args:
         sql = await copy.inline_arguments(session, sql, args)
     # The line break ends a comment at the end of the query.
-    return await copy_out(session, f"({sql.rstrip().rstrip(';')}\n)", output, options)
+    return await copy_out(session, f"({sql}\n)", output, options)
 
 
 async def copy_in(

@@ -37,7 +37,7 @@ def freeze_rows(rows: Iterable[Sequence[Any]], width: int) -> list[Row]:
     ]
 
 
-def is_immutable(row: Row) -> bool:
+def is_immutable(row: Iterable[object]) -> bool:
     return _IMMUTABLE.issuperset(map(type, row))
 
 

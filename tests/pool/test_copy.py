@@ -86,10 +86,29 @@ async def test_the_arguments_of_a_copied_query_stay_data(pool):
     assert output.getvalue() == b'\'); $2 \\,$1,"{1,2}",,abc,3\n'
 
 
+@pytest.mark.parametrize("tail", [";", " ;\n;", "; -- done; really", " /* ; */ ; /* done */\n"])
+async def test_a_copied_query_may_end_as_a_statement_does(pool, tail):
+    output = io.BytesIO()
+    async with pool.transaction() as tx:
+        await tx.copy_from_query("select array[';']" + tail, output=output)
+    assert output.getvalue() == b"{;}\n"
+
+
+@pytest.mark.parametrize("wrap", [iter, Pieces])
+@pytest.mark.parametrize("bad", [("x", "y"), [2**40, "y"], (1,), "ab"])
+async def test_the_error_of_a_bad_record_says_which(pool, wrap, bad):
+    good = [(n, "x") for n in range(200)]
+    with pytest.raises((TypeError, ValueError, OverflowError), match=r"at record 150\b"):
+        async with pool.transaction() as tx:
+            await tx.copy_records_to_table("items", records=wrap([*good[:150], bad, *good[150:]]))
+
+
 async def test_a_copy_cannot_smuggle_in_a_commit(pool):
     async with pool.transaction() as tx:
         with pytest.raises(ValueError, match="COMMIT"):
             await tx.copy_to_table("items", source=b"", where="true; commit")
+        with pytest.raises(ValueError, match="not a script"):
+            await tx.copy_from_query("select; table items", output=io.BytesIO())
         with pytest.raises(ValueError, match="copy_"):
             await tx.execute("copy items from stdin")
 
