@@ -21,6 +21,7 @@ from typing import IO, Any, TypeAlias, TypedDict
 import asyncpg
 import trio
 
+from ._errors import PoolError
 from ._rows import Row, freeze_row, is_immutable
 from ._wire.copy_rows import Take
 
@@ -123,24 +124,25 @@ def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], by
     encoded = 0
 
     def encode_all(rows: Iterable[Sequence[Any]]) -> bytes:
-        timeouts = []
+        failures = []
 
-        def checked() -> Iterator[Row]:
+        def supplied() -> Iterator[Sequence[Any]]:
             nonlocal encoded
             try:
                 for row in rows:
-                    yield freeze_row(row, width)
+                    yield row
                     encoded += 1
-            except TimeoutError as error:  # asyncpg would take it for its own
-                timeouts.append(error)
+            except Exception as error:  # the source's; asyncpg would take a timeout for its own
+                failures.append(error)
 
         try:
-            data = encode(checked())
+            data = encode(freeze_row(row, width) for row in supplied())
         except Exception as error:
-            error.add_note(f"at record {encoded} of the COPY, counting from 0")
+            if not isinstance(error, PoolError):
+                error.add_note(f"at record {encoded} of the COPY, counting from 0")
             raise
-        if timeouts:
-            raise timeouts.pop()
+        if failures:
+            raise failures.pop()
         return data
 
     if not isinstance(records, AsyncIterable):

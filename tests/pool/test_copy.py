@@ -239,12 +239,14 @@ async def test_copy_encodes_a_value_before_its_source_changes_it(pool, is_async)
         assert await tx.fetch("table t") == [([n],) for n in range(100)]
 
 
-async def test_a_timeout_in_the_source_of_records_comes_out_as_it_is(pool):
+@pytest.mark.parametrize("wrap", [iter, Pieces])
+@pytest.mark.parametrize("kind", [TimeoutError, ValueError])
+async def test_the_error_of_a_source_of_records_comes_out_as_it_is(pool, wrap, kind):
     def rows():
         yield 1, "a"
-        raise TimeoutError("mine")
+        raise kind("mine")
 
-    with pytest.raises(TimeoutError, match="mine"):
+    with pytest.raises(kind, match=r"^mine$"):  # which also matches notes
         async with pool.transaction() as tx:
-            await tx.copy_records_to_table("items", records=rows())
+            await tx.copy_records_to_table("items", records=wrap(rows()))
     assert await stored(pool) == []
