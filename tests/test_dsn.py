@@ -122,6 +122,19 @@ def test_startup_holds_what_is_meant_for_the_server():
     assert parse("fallback_application_name=f", PGAPPNAME="a").startup == {"application_name": "a"}
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-c a=1  -cB=2=3 --c-d=4-5", {"a": "1", "b": "2=3", "c_d": "4-5"}),
+        (r"-c a=x\ y\\ -c b=", {"a": "x y\\", "b": ""}),
+        ("endpoint=for-a-proxy -c a=1 -c a=2", {"a": "2"}),
+        ("-c jit=on", {}),
+    ],
+)
+def test_the_settings_in_options_are_read_as_the_server_reads_them(options, expected):
+    assert parse("JIT=off", PGOPTIONS=options).settings() == expected | {"jit": "off"}
+
+
 @pytest.mark.parametrize("options", ["-c%20jit%3Doff", "-c jit=off", "-c+jit%3Doff"])
 def test_options_in_a_url(options):
     assert parse(f"postgresql://db?options={options}").startup == {"options": "-c jit=off"}

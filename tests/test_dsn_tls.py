@@ -141,12 +141,12 @@ def test_protocol_versions():
     [
         ("sslmode=verify-ca", ValueError, "set sslrootcert"),
         ("sslmode=require sslcrl=ca", ValueError, "a CRL needs a root certificate"),
-        ("sslmode=require sslrootcert=gone", FileNotFoundError, "sslrootcert gone"),
+        ("sslmode=require sslrootcert=gone", ValueError, "sslrootcert gone"),
         ("sslrootcert=junk", ValueError, "sslrootcert junk"),
-        ("sslrootcert=ca sslcrl=gone", FileNotFoundError, "sslcrl gone"),
-        ("sslrootcert=ca sslcrldir=gone", FileNotFoundError, "sslcrldir gone"),
-        ("sslcert=gone sslkey=key", FileNotFoundError, "sslcert gone"),
-        ("sslcert=cert sslkey=gone", FileNotFoundError, "sslkey gone"),
+        ("sslrootcert=ca sslcrl=gone", ValueError, "sslcrl gone"),
+        ("sslrootcert=ca sslcrldir=gone", ValueError, "sslcrldir gone"),
+        ("sslcert=gone sslkey=key", ValueError, "sslcert gone"),
+        ("sslcert=cert sslkey=gone", ValueError, "sslkey gone"),
         ("sslkey=key", ValueError, "set sslcert"),
     ],
 )

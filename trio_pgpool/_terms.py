@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 from collections.abc import Mapping
@@ -60,6 +61,12 @@ class Terms:
         self.begin = "BEGIN"
         if isolation is not None or not (read_only is deferrable is replica is False):
             self.begin = _begin(isolation, read_only, deferrable, replica)
+
+    def over(self, settings: dict[str, str]) -> Terms:
+        """A copy with these checked settings under its own."""
+        terms = copy.copy(self)
+        terms.settings = check_settings(None, None, settings | self.settings)
+        return terms
 
 
 def _begin(isolation: str | None, read_only: bool, deferrable: bool, replica: bool) -> str:

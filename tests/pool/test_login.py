@@ -121,6 +121,23 @@ async def test_sslmode_chooses_as_in_libpq(tls_server, mode, user, expected):
     assert await once(tls_server.url(user=user) + f"?sslmode={mode}", USES_TLS) is expected
 
 
+@pytest.mark.parametrize("mode", ["prefer", "require"])
+@pytest.mark.parametrize("version", ["TLSv1.2", "TLSv1.3"])
+async def test_a_rejected_client_certificate_is_final(tls_server, mode, version):
+    with trustme.CA().issue_cert("stranger.test").private_key_and_cert_chain_pem.tempfile() as path:
+        query = f"?sslmode={mode}&sslcert={path}&ssl_max_protocol_version={version}"
+        error = await refusal(tls_server.dsn + query)
+    assert "unknown ca" in str(error)
+    assert not error.retryable
+
+
+@pytest.mark.parametrize("name", ["sslrootcert", "sslcert"])
+async def test_a_missing_tls_file_is_final(tls_server, tmp_path, name):
+    error = await refusal(f"{tls_server.dsn}?sslmode=require&{name}={tmp_path}/gone")
+    assert f"cannot load {name}" in str(error)
+    assert not error.retryable
+
+
 async def test_tls_carries_large_values_copy_and_cancellation(tls_server, root_file):
     dsn = tls_server.url(host="localhost") + f"?sslmode=verify-full&sslrootcert={root_file}"
     async with open_pool(dsn, size=1) as pool, open_pool(tls_server.dsn) as watcher:

@@ -217,6 +217,59 @@ async def test_a_role_from_a_connect_query_is_refused(needs_pgbouncer, pg_server
                 pass
 
 
+@pytest.fixture
+def lenient_dsn(needs_pgbouncer, pg_server, pg_dsn):
+    """One shared session, behind a PgBouncer that admits settings at login and drops them."""
+    ignored = "options, search_path, app.tenant, IntervalStyle, role"
+    settings = {"default_pool_size": 1, "ignore_startup_parameters": ignored}
+    with temporary_pgbouncer(pg_server, settings=settings) as bouncer:
+        yield bouncer.url(database=database_of(pg_dsn))
+
+
+SHOWN = """select concat_ws(' ', current_user, current_setting('app.tenant', true),
+    current_setting('search_path'), current_setting('IntervalStyle'), current_setting('TimeZone'))
+"""
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "role=member&app.tenant={0}&search_path=of_{0}&IntervalStyle=iso_8601&TimeZone=Japan",
+        "options=-c role=member -capp.tenant={0} --search-path=of_{0} -c IntervalStyle=iso_8601"
+        " -c TimeZone=Japan",
+    ],
+)
+async def test_a_connection_strings_settings_reach_each_transaction_and_no_other_client(
+    lenient_dsn, pg_server, caplog, query
+):
+    async def bystander_sees():
+        psql = [pg_server.bindir / "psql", "-XAt", "-c", SHOWN, lenient_dsn]
+        return (await trio.run_process(psql, capture_stdout=True)).stdout.split()
+
+    before = await bystander_sees()
+    async with (
+        open_pool(f"{lenient_dsn}?{query.format('a')}", size=1) as a,
+        open_pool(f"{lenient_dsn}?{query.format('b')}", size=1) as b,
+    ):
+        for _ in range(2):
+            assert await a.fetchval(SHOWN) == "member a of_a iso_8601 Japan"
+            assert await b.fetchval(SHOWN) == "member b of_b iso_8601 Japan"
+            assert await bystander_sees() == before
+        own = {"settings": {"App.Tenant": "c"}, "role": "postgres"}
+        assert await a.fetchval(SHOWN, **own) == "postgres c of_a iso_8601 Japan"
+        with pytest.raises(ValueError, match="connection string"):
+            await a.execute("select", autocommit=True)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["default_transaction_read_only", "no_such_setting"])
+async def test_a_connection_strings_setting_that_cannot_apply_is_refused(lenient_dsn, name):
+    with pytest.raises(ConnectError, match=name) as caught:
+        async with open_pool(f"{lenient_dsn}?options=-c{name}=on", size=1):
+            pass
+    assert not caught.value.retryable
+
+
 async def test_a_login_needs_no_right_to_read_pg_settings(bouncer, pg_dsn, admin):
     await admin.execute("revoke select on pg_settings from public")
     dsn = bouncer.url(database=database_of(pg_dsn))

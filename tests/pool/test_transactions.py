@@ -376,16 +376,22 @@ async def test_sql_may_be_a_member_of_an_enum(pool):
 async def test_a_change_of_client_encoding_garbles_no_text(pool, change):
     insert = "insert into items values ($1, $2)"
     await pool.execute(insert, 1, "é")
-    await pool.batch([Statement(change), Statement(insert, (2, "é"))])
+    with pytest.raises(ValueError, match="client_encoding is LATIN1"):
+        await pool.batch([Statement(change), Statement(insert, (2, "é"))])
     async with pool.transaction() as tx:
         await tx.execute(change)
-        with pytest.raises(ValueError, match="client_encoding is LATIN1"):
-            await tx.execute("insert into items values (3, 'é')")
-        with pytest.raises(ValueError, match="client_encoding is LATIN1"):
-            await tx.copy_to_table("items", source=b"3\ta", where="note <> 'é'")
-        await tx.execute(insert, 3, "é")
+        for call in (
+            lambda: tx.execute("insert into items values (2, 'é')"),
+            lambda: tx.execute("set app.x = 'é'"),
+            lambda: tx.execute("set jit = off; insert into items values (2, chr(233))"),
+            lambda: tx.copy_to_table("items", source="2\té".encode()),
+        ):
+            with pytest.raises(ValueError, match="client_encoding is LATIN1"):
+                await call()
+        await tx.execute("set client_encoding = 'UTF8'")
+        await tx.execute(insert, 2, "é")
     await pool.execute(f"{change}; insert into items values (4, 'é')")
     async with pool.transaction() as tx:
         await tx.execute("set client_encoding = 'UNICODE'")  # UTF8's old name
         await tx.execute("insert into items values (5, 'é')")
-    assert await pool.fetchval("select string_agg(note, '') from items") == "ééééé"
+    assert await pool.fetchval("select string_agg(note, '') from items") == "éééé"

@@ -15,6 +15,8 @@ from .passfile import find_password
 from .tls import Tls, read_tls
 
 # libpq is built with one of these: Linux distributions choose the first.
+# A setting's name and value, or any other word. A backslash escapes a space.
+_OPTION = re.compile(r"(?:-c\s*|--)([^\s=]+)=((?:\\.|\S)*)|(?:\\.|\S)+")
 _SOCKET_FOLDERS = ("/var/run/postgresql", "/tmp")
 _SESSION_ATTRS = ("any", "read-write", "read-only", "primary", "standby", "prefer-standby")
 
@@ -67,6 +69,13 @@ class Target:
     session_attrs: str | None
     shuffle_hosts: bool
     startup: Mapping[str, str] = field(hash=False)
+
+    def settings(self) -> dict[str, str]:
+        """What `startup` sets, by lower-case name, also through `-c` and `--` in its options."""
+        given = dict(self.startup)
+        options = _OPTION.findall(given.pop("options", ""))
+        pairs = [(n.replace("-", "_"), re.sub(r"\\(.)", r"\1", v)) for n, v in options if n]
+        return {name.lower(): value for name, value in [*pairs, *given.items()]}
 
     def password_for(self, host: Host) -> str | None:
         """The password given, else what the password file holds for this host now."""

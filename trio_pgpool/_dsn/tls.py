@@ -40,7 +40,7 @@ class Tls:
     def context(self) -> ssl.SSLContext:
         """Read the files anew, so that a rotated certificate serves the next login.
 
-        Raises `OSError` or `ValueError`.
+        Raises `ValueError`.
         """
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = self.mode == "verify-full"
@@ -93,7 +93,7 @@ class Tls:
         for name, path in (("sslcert", cert), ("sslkey", key)):
             with _loading(f"{name} {path}"):
                 os.stat(path)  # OpenSSL would not say which one is missing
-        with _loading(f"sslcert {cert} with sslkey {key} (an encrypted key needs its sslpassword)"):
+        with _loading(f"sslcert {cert} with sslkey {key} (in PEM; if encrypted, with sslpassword)"):
             # Given None, OpenSSL would ask at the terminal.
             context.load_cert_chain(cert, key, self.key_password or "")
 
@@ -111,7 +111,7 @@ def _loading(what: str) -> Iterator[None]:
     except ssl.SSLError as error:
         raise ValueError(f"cannot load {what}: {error}") from None
     except OSError as error:
-        raise OSError(error.errno, f"cannot load {what}: {error.strerror}") from None
+        raise ValueError(f"cannot load {what}: {error.strerror}") from None
 
 
 def read_tls(parameters: Parameters) -> Tls:

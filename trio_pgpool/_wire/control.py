@@ -43,6 +43,8 @@ class Baseline:
     has_role: bool
     # A pooler applies these with SET, so RESET ALL would lose them.
     pooler_parameters: Mapping[str, str]
+    # The login's settings that a pooler would drop, or pass on to its other clients.
+    settings: dict[str, str]
 
 
 class Reset(NamedTuple):

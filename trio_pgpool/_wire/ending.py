@@ -25,7 +25,8 @@ async def autocommit(session: Session, sql: str, args: Sequence[Any]) -> Exchang
         if session.pooled:
             raise ValueError(
                 "autocommit=True cannot apply settings or a role behind a pooler, where they "
-                "could reach other clients; use a direct connection"
+                "could reach other clients; use a direct connection. The call, the pool or the "
+                f"connection string sets {', '.join(terms.settings)}"
             )
         session.begun = True
         await session.link.ask(Control.session_settings(terms) + SYNC, Exchange(interruptible=True))

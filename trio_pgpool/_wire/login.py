@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import logging
 import random
+import re
 import ssl
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,35 +19,25 @@ import trio
 from .._dsn import Host
 from .._errors import ConnectError, ConnectionLost, describe
 from .._options import Endpoint
-from .._terms import is_text
+from .._terms import Terms, is_text
 from . import ending, messages
 from .asyncio_host import LoginEngine
 from .control import Baseline
 from .dial import Route, TlsRefused, dial, resolve
 from .framing import Exchange
-from .health import Facts, read_facts, read_presets
+from .health import Facts, read_facts
 from .link import Link
 from .poller import Poller
+from .pooler import PresetRole, check_presets, split_settings
 from .session import Session
 
 Finish: TypeAlias = Callable[[Session], Awaitable[None]]
 
 _GOODBYE_SECONDS = 0.25
-_POOLER_PARAMETERS = (
-    "application_name",
-    "DateStyle",
-    "IntervalStyle",
-    "standard_conforming_strings",
-    "TimeZone",
-)
 
 
 class _Unsuitable(Exception):
     """The server answered, but is not the kind that is wanted."""
-
-
-class _PresetRole(_Unsuitable):
-    """A pooler's session came with a role."""
 
 
 class _SetupFailed(Exception):
@@ -62,6 +52,7 @@ _EXPECTED = (
     asyncpg.PostgresError,
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
+    PresetRole,
     _Unsuitable,
     _SetupFailed,
 )
@@ -73,7 +64,6 @@ _LASTING = (
     asyncpg.DataError,
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
-    FileNotFoundError,
     TlsRefused,
     ValueError,
     _SetupFailed,
@@ -143,9 +133,12 @@ def _connect_error(endpoint: Endpoint, failures: dict[str, BaseException]) -> Co
 def _is_lasting(error: BaseException) -> bool:
     if isinstance(error, asyncpg.ProtocolViolationError):
         return any(words in str(error) for words in _LASTING_AT_A_POOLER)
-    if isinstance(error, FileNotFoundError) and error.errno and not error.filename:
-        return False  # a socket that is not there yet
-    return isinstance(error, _LASTING)
+    return isinstance(error, _LASTING) or _rejects_our_certificate(error)
+
+
+def _rejects_our_certificate(error: BaseException) -> bool:
+    reason = getattr(error, "reason", None) if isinstance(error, ssl.SSLError) else None
+    return re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", reason or "") is not None
 
 
 async def _ask_password(endpoint: Endpoint) -> str | None:
@@ -193,17 +186,15 @@ class _Attempt:
         first, *other = self._routes(plain)
         try:
             return await self._over(first)
-        except _PresetRole:
-            other = [
-                first
-            ]  # that session has ended; unless a connect_query set it, so has the role
+        except PresetRole:
+            # That session has ended; unless a connect_query set it, so has the role.
+            other = [first]
         except (ssl.SSLError, ConnectionLost) as error:
             # As in libpq, `prefer` and `allow` try the other way when this one is not admitted.
             cause = _root(error)
             not_admitted = (
-                isinstance(cause, ssl.SSLError)
-                or type(cause) is asyncpg.InvalidAuthorizationSpecificationError
-            )
+                isinstance(cause, ssl.SSLError) and not _rejects_our_certificate(cause)
+            ) or type(cause) is asyncpg.InvalidAuthorizationSpecificationError
             if not (other and not_admitted and (self._used_tls or first.tls is None)):
                 raise
         return await self._over(other[0])
@@ -264,18 +255,21 @@ class _Attempt:
         if mismatch := facts.mismatch(self._attrs):
             raise _Unsuitable(mismatch)
         pooled = facts.behind_pooler if self._endpoint.pooler is None else self._endpoint.pooler
-        parameters = {}
-        if pooled or facts.behind_pooler:
-            settings = engine.connection.get_settings()
-            parameters = {name: getattr(settings, name, "") for name in _POOLER_PARAMETERS}
-            parameters |= self._endpoint.target.startup
-            parameters.pop("options", None)
-            await _check_presets(link, [*parameters, "client_encoding"])
+        tracked: dict[str, str] = {}
+        settings: dict[str, str] = {}
+        asked = self._endpoint.target.settings() if pooled or facts.behind_pooler else None
+        if asked is not None:
+            tracked, settings = split_settings(asked, engine)
+            await check_presets(link, [*tracked, *settings])
         writable = not (facts.read_only or self._endpoint.replica)
-        baseline = Baseline(pooled, writable, facts.isolation, facts.has_role, parameters)
+        baseline = Baseline(pooled, writable, facts.isolation, facts.has_role, tracked, settings)
         session = Session(link, engine, baseline)
         if session.control.preparation:
             await link.ask(session.control.preparation + messages.SYNC, Exchange())
+        if asked:  # a bad setting fails here, as at a direct login, and the reset sets the tracked
+            await session.execute("SELECT")
+            await ending.clean_up(session)
+            session.lend(Terms({}), None, 0)
         if self._endpoint.setup is not None:
             session.has_custom_codecs = True
             types = _Types(engine.connection)
@@ -291,29 +285,6 @@ class _Attempt:
         if self._finish is not None:
             await self._finish(session)
         return Login(session, facts, self._attrs)
-
-
-async def _check_presets(link: Link, restored: list[str]) -> None:
-    """Not restored like the rest, since another client may have left them."""
-    role, settings = await read_presets(link)
-    if role is not None:
-        raise _PresetRole(
-            f"the pooler's session came with the role {role!r}, which the reset would drop for "
-            "all its clients. Another client leaves it behind, or a connect_query sets it; "
-            "for that, use ALTER ROLE ... SET role instead"
-        )
-    for name in {*map(str.lower, settings)} - {*map(str.lower, restored)}:
-        _warn_of_preset(str(link.route.host), name)
-
-
-@functools.cache
-def _warn_of_preset(host: str, name: str) -> None:
-    logging.getLogger("trio_pgpool").warning(
-        "%s: the pooler's session came with %s set, which the reset drops. If a connect_query "
-        "sets it, use ALTER ROLE ... SET or the pool's settings instead",
-        host,
-        name,
-    )
 
 
 async def _authenticate(link: Link, engine: LoginEngine) -> None:

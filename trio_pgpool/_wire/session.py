@@ -38,6 +38,7 @@ class Session:
         self.pooled = baseline.pooled
         self.control = Control(baseline)
         self._writable = baseline.writable
+        self._login_settings = baseline.settings
         self._read_only_at_login = engine.reported(_READ_ONLY)
         self.executions = 0  # requests so far that could have run a user's SQL
         self.copying_in = False
@@ -55,6 +56,8 @@ class Session:
         """Get ready for a transaction. Nothing is sent yet."""
         if schema_version != self.schema_version:
             self.forget_statements(schema_version)
+        if self._login_settings:
+            terms = terms.over(self._login_settings)
         self.terms = terms
         self.engine.notices = notices
         self.begun = False
@@ -159,10 +162,14 @@ class Session:
                 "script with its own transactions by pool.execute(sql, autocommit=True)"
             )
         encoding = self.engine.reported("client_encoding")
-        if encoding not in ("UTF8", "UNICODE") and not sql.isascii():
+        may_mend = verdict.before_snapshot or verdict.rolls_back_to_savepoint
+        if encoding not in ("UTF8", "UNICODE") and not (
+            may_mend and verdict.statements == 1 and sql.isascii()
+        ):
             raise ValueError(
-                f"client_encoding is {encoding}, which would garble this SQL. Python's text needs "
-                "no such setting: leave it at UTF8, and give COPY its own encoding"
+                f"client_encoding is {encoding} since a SET or RESET in this transaction, and "
+                "would garble text. Run SET client_encoding = 'UTF8' first; COPY takes an "
+                "encoding of its own"
             )
         if not streaming:
             refuse_streams(verdict)
