@@ -47,11 +47,14 @@ class Poller:
         select = self._selector.select
         while True:
             await trio.lowlevel.wait_readable(descriptor)
-            for key, events in select(0):
-                if events & selectors.EVENT_READ:
-                    key.data.read()
-                if events & selectors.EVENT_WRITE:
-                    key.data.flush()
+            # While replies keep coming, run in the same turns as the tasks that they wake.
+            while ready := select(0):
+                for key, events in ready:
+                    if events & selectors.EVENT_READ:
+                        key.data.read()
+                    if events & selectors.EVENT_WRITE:
+                        key.data.flush()
+                await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
         for owner in list(self._adopted):
