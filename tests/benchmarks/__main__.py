@@ -34,7 +34,7 @@ def parse_arguments():
         help=f"of %(choices)s; {BASELINE}, the baseline, always runs",
     )
     add("--rounds", type=int, default=5, help="default: %(default)s")
-    add("--seconds", type=float, default=1, help="of each turn in a round; default: %(default)s")
+    add("--seconds", type=float, default=1, help="for each pool in a round; default: %(default)s")
     add("--chart", type=Path, metavar="PATH", help="draw the ratios, as .svg or .png")
     add("--profile", choices=WORKLOADS, metavar="NAME", help="only run cProfile on one workload")
     args = parser.parse_args()
@@ -75,7 +75,7 @@ def run(stage, args):
     report.paragraph(
         f"- Software: {machine.software(stage)}.\n"
         f"- Hardware: {machine.hardware()}. Client and server share it, over loopback TCP."
-        + ("" if args.profile else f"\n- Rounds: {args.rounds}, with turns of {args.seconds:g} s.")
+        + ("" if args.profile else f"\n- Rounds: {args.rounds}, of {args.seconds:g} s a pool.")
     )
     if args.profile:
         compare.profile(stage, args.profile, args.rounds * args.seconds)

@@ -9,42 +9,74 @@ from .contenders import BASELINE, CONTENDERS, FRESH, OURS
 from .workers import interleave, open_worker, warm_up_time
 from .workloads import BANK, CONNECTIONS, SCALE, TASKS, WORKLOADS
 
+TURNS_A_ROUND = 4
+
+
+class _Match:
+    """One workload, and what is checked about it at the end."""
+
+    def __init__(self, stage, key, port):
+        self._stage, self._key, self._port = stage, key, port
+        self.workload = WORKLOADS[key]
+        self.counts = []  # of transactions, for each process so far
+        self.ciphers = set()
+
+    @contextlib.contextmanager
+    def open_contenders(self, names, seconds):
+        """Gives a function that runs one contender's turn. Each is a new process, and warm."""
+        stage, route = self._stage, self.workload.route
+        workers, counts = {}, dict.fromkeys(names, 0)
+        labels = {name: f"{self._key}.{name}.{len(self.counts)}" for name in names}
+
+        def take_turn(name, **request):
+            if _writes(self.workload):
+                stage.sql("vacuum branches, tellers")  # as pgbench does before a run
+            result = workers[name].ask(**{"seconds": seconds, **request})
+            counts[name] += result["count"]
+            return result
+
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                title, runtime, client, _, aged = CONTENDERS[name]
+                dsn = stage.dsn(labels[name], self._port, tls=route == "tls")
+                options = {"client": client, "workload": self._key, "dsn": dsn}
+                workers[name] = stack.enter_context(
+                    open_worker(title, runtime, "load:transactions", aged, **options)
+                )
+                take_turn(name, seconds=warm_up_time(seconds))
+            yield take_turn
+            self.ciphers |= {stage.check_sessions(labels[name], route) for name in names}
+        self.counts += counts.values()
+
+    def play_round(self, names, seconds):
+        """In new processes: two of the same code can differ by 15% for as long as they live."""
+        with self.open_contenders(names, seconds / TURNS_A_ROUND) as take_turn:
+            results = interleave(names, TURNS_A_ROUND, take_turn)
+        return {
+            name: {field: report.median_of(turns, field) for field in turns[0]}
+            for name, turns in results.items()
+        }
+
 
 @contextlib.contextmanager
-def _open_contenders(stage, key, names, seconds, notes):
-    """Gives a function that runs one contender's turn. All are warm, and checked at the end."""
+def _open_match(stage, key, notes):
     workload = WORKLOADS[key]
-    writes = workload.method == "transfer"
-    workers, counts = {}, dict.fromkeys(names, 0)
-
-    def take_turn(name, **request):
-        if writes:
-            stage.sql("vacuum branches, tellers")  # as pgbench does before a run
-        result = workers[name].ask(**{"seconds": seconds, **request})
-        counts[name] += result["count"]
-        return result
-
-    if writes:
+    if _writes(workload):
         stage.sql(BANK)
-    with stage.open_route(workload.route, notes) as port, contextlib.ExitStack() as stack:
-        for name in names:
-            title, runtime, client, _, aged = CONTENDERS[name]
-            dsn = stage.dsn(f"{key}.{name}", port, tls=workload.route == "tls")
-            options = {"client": client, "workload": key, "dsn": dsn}
-            workers[name] = stack.enter_context(
-                open_worker(title, runtime, "load:transactions", aged, **options)
-            )
-            take_turn(name, seconds=warm_up_time(seconds))
-        yield take_turn
-        ciphers = {stage.check_sessions(f"{key}.{name}", workload.route) for name in names}
+    with stage.open_route(workload.route, notes) as port:
+        yield (match := _Match(stage, key, port))
     if workload.route == "tls":
-        notes.append(f"The server saw TLS on every session: {'; '.join(sorted(ciphers))}.")
-    if writes:
-        _check_books(stage, workload, counts.values())
+        notes.append(f"The server saw TLS on every session: {'; '.join(sorted(match.ciphers))}.")
+    if _writes(workload):
+        _check_books(stage, workload, match.counts)
         notes.append(
             f"TPC-B is at scale {SCALE}, with fsync {stage.sql('show fsync')}. The books "
-            f"balance with the {sum(counts.values()):,} transfers that clients saw commit."
+            f"balance with the {sum(match.counts):,} transfers that clients saw commit."
         )
+
+
+def _writes(workload):
+    return workload.method == "transfer"
 
 
 def _check_books(stage, workload, counts):
@@ -59,7 +91,7 @@ def _check_books(stage, workload, counts):
 
 
 def profile(stage, key, seconds):
-    with _open_contenders(stage, key, [OURS], seconds, []) as take_turn:
+    with _open_match(stage, key, []) as match, match.open_contenders([OURS], seconds) as take_turn:
         result = take_turn(OURS, profile=True)
     report.heading(f"Profile: {WORKLOADS[key].title}, {result['count']:,} transactions")
     report.paragraph(f"```\n{result['profile']}\n```")
@@ -70,8 +102,10 @@ def run(stage, keys, names, rounds, seconds):
     results, notes = {}, []
     for key in keys:
         report.progress(WORKLOADS[key].title)
-        with _open_contenders(stage, key, names, seconds, notes) as take_turn:
-            results[key] = interleave(names, rounds, take_turn)
+        with _open_match(stage, key, notes) as match:
+            orders = (names[n % len(names) :] + names[: n % len(names)] for n in range(rounds))
+            played = [match.play_round(order, seconds) for order in orders]
+        results[key] = {name: [one[name] for one in played] for name in names}
     ratios = {
         key: {name: report.ratios(turns[name], turns[BASELINE]) for name in names}
         for key, turns in results.items()
