@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from ssl import SSLContext
+from time import monotonic
 from typing import Literal, NamedTuple
 
 import trio
@@ -17,6 +18,7 @@ from ._supervisor import Supervisor
 from ._wire.session import Session
 
 _LONGEST_CHANNEL = 63  # bytes; LISTEN would cut a longer name short without an error
+_TURN_SECONDS = 0.005
 
 
 class Notification(NamedTuple):
@@ -104,6 +106,7 @@ class _Inbox(trio.abc.ReceiveChannel[Notification | Gap]):
         self._overflow: Gap | None = None  # until the consumer has received it
         self._has_listened = False
         self._closed = False
+        self._turn_ends = 0.0
 
     def notify(self, channel: str, payload: str) -> None:
         if self._overflow is None and len(self._items) >= self._capacity:
@@ -124,7 +127,12 @@ class _Inbox(trio.abc.ReceiveChannel[Notification | Gap]):
 
     @trio.lowlevel.enable_ki_protection
     async def receive(self) -> Notification | Gap:
-        await trio.lowlevel.checkpoint()
+        # One turn of the scheduler can read thousands, so one must be able to receive as many.
+        if self._items and monotonic() < self._turn_ends:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await trio.lowlevel.checkpoint()
+            self._turn_ends = monotonic() + _TURN_SECONDS
         while not self._items:
             if self._closed:
                 raise trio.ClosedResourceError("the listener has closed")

@@ -1,5 +1,7 @@
 """The listener never goes deaf silently."""
 
+import time
+
 import pytest
 import trio
 import trio.testing
@@ -7,7 +9,7 @@ import trio.testing
 from trio_pgpool import ConnectError, Gap, Notification, open_listener, open_pool
 from trio_pgpool.testing import temporary_server
 
-from .support import OTHERS, cancelled_at, kill_sessions, meanwhile, until
+from .support import OTHERS, cancelled_at, cancelled_scope, kill_sessions, meanwhile, until
 
 
 async def notify(pool, payload, channel="news"):
@@ -121,3 +123,31 @@ async def test_an_unread_gap_does_not_stand_for_one_after_later_notifications(pg
         await until(lambda: len(listener._items) > 2)
         heard = [await listener.receive() for _ in range(3)]
         assert heard == [Gap("reconnect"), ("news", "between"), Gap("reconnect")]
+
+
+async def test_a_consumer_need_not_wait_a_turn_for_each_notification(pg_dsn, admin):
+    """A turn reads thousands, so it would fall behind in any burst."""
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while listener._items:
+            await trio.lowlevel.checkpoint()
+            turns += 1
+
+    async with open_listener(pg_dsn, "news") as listener:
+        await admin.execute("select pg_notify('news', generate_series(1, 5000)::text)")
+        await until(lambda: len(listener._items) == 5000)
+        async with meanwhile(count_turns):
+            for _ in range(4000):
+                await listener.receive()
+            with cancelled_scope():
+                await listener.receive()
+            assert await listener.receive() == ("news", "4001")
+            before = turns
+            assert before < 2000
+            for _ in range(5):
+                time.sleep(0.01)  # noqa: ASYNC251 (a consumer that computes)
+                await listener.receive()
+            assert turns > before
+            await listener.aclose()
