@@ -37,6 +37,7 @@ class Loan:
         "_used",
         "background",
         "is_open",
+        "keeps_notices",
         "notices",
     )
 
@@ -52,6 +53,7 @@ class Loan:
         self._savepoints: tuple[str, ...] = ()
         self._names = 0
         self.notices: list[Notice] = []
+        self.keeps_notices = True
 
     @enable_ki_protection
     async def open(self) -> None:
@@ -67,7 +69,8 @@ class Loan:
             if self._observer is not None:
                 self._observer.ended(error)
             raise
-        lease.session.lend(self._terms, self.notices, supervisor.schema_version)
+        notices = self.notices if self.keeps_notices else None
+        lease.session.lend(self._terms, notices, supervisor.schema_version)
         self.is_open = True
         if self._observer is not None:
             self._observer.started(lease.lender.site.endpoint, lease.session.link.route.host)

@@ -74,7 +74,7 @@ async def open_pool(
         max_lifetime: Replace a connection between transactions after this long, less up to a
             fifth.
         pooler: Whether a transaction pooler such as PgBouncer sits in between. Detected if
-            ``None``.
+            ``None``. ``False`` is safe only for one in session mode.
         require_server: Wait until every connection has had its first try, and raise
             :exc:`ConnectError` if no writable server answered. ``False`` lets the program start
             while the database is down.
@@ -168,6 +168,11 @@ class Pool:
         terms = Terms(self._settings, settings, role, isolation, read_only, deferrable, replica)
         return Transaction(Loan(self._supervisor, terms))
 
+    def _for_one_call(self, options: TransactionOptions) -> Transaction:
+        transaction = self.transaction(**options)
+        transaction._loan.keeps_notices = False  # nobody could read them
+        return transaction
+
     async def fetch(
         self,
         sql: str,
@@ -177,7 +182,7 @@ class Pool:
         **options: Unpack[TransactionOptions],
     ) -> list[asyncpg.Record]:
         """:meth:`Transaction.fetch` as a transaction of its own."""
-        async with self.transaction(**options) as tx:
+        async with self._for_one_call(options) as tx:
             return await tx.fetch(sql, *args, record_class=record_class)
 
     async def fetchrow(
@@ -189,14 +194,14 @@ class Pool:
         **options: Unpack[TransactionOptions],
     ) -> asyncpg.Record | None:
         """:meth:`Transaction.fetchrow` as a transaction of its own."""
-        async with self.transaction(**options) as tx:
+        async with self._for_one_call(options) as tx:
             return await tx.fetchrow(sql, *args, record_class=record_class)
 
     async def fetchval(
         self, sql: str, /, *args: Any, column: int = 0, **options: Unpack[TransactionOptions]
     ) -> Any:
         """:meth:`Transaction.fetchval` as a transaction of its own."""
-        async with self.transaction(**options) as tx:
+        async with self._for_one_call(options) as tx:
             return await tx.fetchval(sql, *args, column=column)
 
     async def execute(
@@ -215,7 +220,7 @@ class Pool:
         neither.
         """
         check_flag("autocommit", autocommit)
-        transaction = self.transaction(**options)
+        transaction = self._for_one_call(options)
         if autocommit:
             for name, value in options.items():
                 if value and name not in ("settings", "role"):
@@ -228,7 +233,7 @@ class Pool:
         self, sql: str, /, args: Iterable[Sequence[Any]], **options: Unpack[TransactionOptions]
     ) -> None:
         """:meth:`Transaction.executemany` as a transaction of its own."""
-        async with self.transaction(**options) as tx:
+        async with self._for_one_call(options) as tx:
             await tx.executemany(sql, args)
 
     async def run_transaction(

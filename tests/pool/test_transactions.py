@@ -395,3 +395,17 @@ async def test_a_change_of_client_encoding_garbles_no_text(pool, change):
         await tx.execute("set client_encoding = 'UNICODE'")  # UTF8's old name
         await tx.execute("insert into items values (5, 'é')")
     assert await pool.fetchval("select string_agg(note, '') from items") == "éééé"
+
+
+@pytest.mark.parametrize("call", ["execute", "fetch", "fetchrow", "fetchval"])
+async def test_a_one_statement_call_keeps_no_notices(pool, monkeypatch, call):
+    """Its caller cannot read them, and a noisy function would fill the memory."""
+    made, make = [], asyncpg.PostgresLogMessage.new
+    monkeypatch.setattr(
+        asyncpg.PostgresLogMessage, "new", lambda *args, **kw: made.append(make(*args, **kw))
+    )
+    noisy = "do $$ begin raise notice 'hello'; end $$"
+    await getattr(pool, call)(noisy)
+    async with pool.transaction() as tx:
+        await getattr(tx, call)(noisy)
+    assert len(made) == 1
