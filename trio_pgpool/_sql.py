@@ -50,12 +50,13 @@ class Verdict:
     opens_transaction: bool = False
     streams: bool = False  # COPY from or to the client
     before_snapshot: bool = False  # starts with a command that takes no snapshot
-    sets_transaction: bool = False  # starts with SET TRANSACTION
     rolls_back_to_savepoint: bool = False  # starts with ROLLBACK TO
     changes_access: bool = False  # may switch between read-only and read-write
     manages_prepared: bool = False  # makes or drops prepared statements
     reshapes: bool = False  # later SQL may parse differently: DDL, SET search_path
     cacheable: bool = True
+    # What it returns to the default: the last part of each name, or "all".
+    resets: frozenset[str] = frozenset()
 
 
 def judge(sql: str, standard_strings: bool = True) -> Verdict:
@@ -74,7 +75,6 @@ def _judge(sql: str, standard_strings: bool) -> Verdict:
         if not verdict.statements:
             verdict.before_snapshot = command in _WITHOUT_SNAPSHOT
             verdict.cacheable &= not verdict.before_snapshot  # so it never waits in a pipeline
-            verdict.sets_transaction = command == "set" and "transaction" in rest[:2]
             verdict.rolls_back_to_savepoint = to_savepoint
         verdict.statements += 1
         if command in ("commit", "end", "abort", "rollback") and not to_savepoint:
@@ -92,12 +92,20 @@ def _judge(sql: str, standard_strings: bool) -> Verdict:
         if command in ("set", "reset", "begin", "start"):
             verdict.reshapes |= not _RESHAPING_TARGETS.isdisjoint(w.strip('"') for w in rest)
             verdict.changes_access |= not _ACCESS_WORDS.isdisjoint(words)
+        if command == "reset" or (command == "set" and words[-1] == "default"):
+            name = next(word for word in reversed(words) if word not in ("default", "to"))
+            name = last_part(name.strip('"'))
+            verdict.resets |= {"role" if name.endswith("authorization") else name}
         verdict.reshapes |= command in _RESHAPING or (command == "select" and "into" in words)
         _judge_expressions(words, verdict)
     return verdict
 
 
 _cached_judge = functools.lru_cache(maxsize=2048)(_judge)
+
+
+def last_part(setting: str) -> str:
+    return setting.rpartition(".")[2]
 
 
 def _judge_expressions(words: list[str], verdict: Verdict) -> None:

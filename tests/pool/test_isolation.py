@@ -11,6 +11,7 @@ import trio
 from trio_pgpool import CommitUnknown, Statement, TransactionAborted, open_pool
 from trio_pgpool._sql import Verdict
 from trio_pgpool._wire.session import Session
+from trio_pgpool.testing import temporary_server
 
 from .support import FOREVER, cancelled_at, database_of, stored, until, waiting_for
 
@@ -119,6 +120,27 @@ async def test_a_list_setting_means_the_same_at_every_isolation(pool, isolation,
     async with pool.transaction(settings={"search_path": "a, public"}, isolation=isolation) as tx:
         await tx.execute(first)
         assert await tx.fetchval("select current_schemas(false)") == ["a", "public"]
+
+
+async def test_settings_take_no_snapshot_when_the_default_isolation_has_changed():
+    with temporary_server() as server:
+        server.sql("create table items (id int)")
+        async with open_pool(server.dsn, size=1) as pool:
+            server.sql("alter system set default_transaction_isolation = 'repeatable read'")
+            server.sql("select pg_reload_conf()")
+            level = "select current_setting('transaction_isolation') = 'repeatable read'"
+            await until(lambda: pool.fetchval(level))
+            async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+                await tx.execute("lock items in row share mode")
+                server.sql("insert into items values (1)")
+                assert await stored(tx) == [1]
+
+
+async def test_set_transaction_may_follow_other_commands_that_take_no_snapshot(pool):
+    async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+        await tx.execute("set local lock_timeout = '1s'")
+        await tx.execute("set transaction isolation level serializable")
+        assert await tx.fetchval("show app.tenant") == "a"
 
 
 @pytest.mark.parametrize("by_default", [False, True])

@@ -262,12 +262,43 @@ async def test_a_connection_strings_settings_reach_each_transaction_and_no_other
     assert not caplog.text
 
 
-@pytest.mark.parametrize("name", ["default_transaction_read_only", "no_such_setting"])
-async def test_a_connection_strings_setting_that_cannot_apply_is_refused(lenient_dsn, name):
-    with pytest.raises(ConnectError, match=name) as caught:
-        async with open_pool(f"{lenient_dsn}?options=-c{name}=on", size=1):
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("-c default_transaction_read_only=on", "default_transaction_read_only"),
+        ("-c no_such_setting=on", "no_such_setting"),
+        ("search_path=shop", "options"),
+    ],
+)
+async def test_a_connection_strings_setting_that_cannot_apply_is_refused(
+    lenient_dsn, options, named
+):
+    with pytest.raises(ConnectError, match=named) as caught:
+        async with open_pool(f"{lenient_dsn}?options={options}", size=1):
             pass
     assert not caught.value.retryable
+
+
+async def test_sql_cannot_reset_away_a_connection_strings_settings(lenient_dsn):
+    async with open_pool(lenient_dsn + "?role=member&app.tenant=a", size=1) as pool:
+        async with pool.transaction() as tx:
+            for sql in (
+                "reset role",
+                "select; RESET ALL",
+                "reset session authorization",
+                'reset "app.tenant"',
+                "set local App.Tenant to default",
+            ):
+                with pytest.raises(ValueError, match="connection string"):
+                    await tx.execute(sql)
+            await tx.execute("reset work_mem; set jit = default; set app.tenant = 'b'")
+            assert await tx.fetch("select secret from secrets") == [("of b",)]
+
+
+async def test_pooler_false_puts_no_setting_on_a_shared_session(narrow_dsn):
+    async with open_pool(narrow_dsn, size=1, pooler=False) as pool:
+        with pytest.raises(ValueError, match="other clients"):
+            await pool.execute("select", autocommit=True, role="member")
 
 
 async def test_a_login_needs_no_right_to_read_pg_settings(bouncer, pg_dsn, admin):

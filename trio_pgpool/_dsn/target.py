@@ -16,7 +16,8 @@ from .tls import Tls, read_tls
 
 # libpq is built with one of these: Linux distributions choose the first.
 # A setting's name and value, or any other word. A backslash escapes a space.
-_OPTION = re.compile(r"(?:-c\s*|--)([^\s=]+)=((?:\\.|\S)*)|(?:\\.|\S)+")
+_OPTION = re.compile(r"(?:-c\s*|--)([^\s=]+)=((?:\\.|\S)*)|((?:\\.|\S)+)")
+_ROUTING = ("endpoint=", "project=", "reference=")  # for a hosting service's own proxy
 _SOCKET_FOLDERS = ("/var/run/postgresql", "/tmp")
 _SESSION_ATTRS = ("any", "read-write", "read-only", "primary", "standby", "prefer-standby")
 
@@ -74,7 +75,9 @@ class Target:
         """What `startup` sets, by lower-case name, also through `-c` and `--` in its options."""
         given = dict(self.startup)
         options = _OPTION.findall(given.pop("options", ""))
-        pairs = [(n.replace("-", "_"), re.sub(r"\\(.)", r"\1", v)) for n, v in options if n]
+        if any(other and not other.startswith(_ROUTING) for _, _, other in options):
+            raise ValueError("behind a pooler, write each of the options as -c name=value")
+        pairs = [(n.replace("-", "_"), re.sub(r"\\(.)", r"\1", v)) for n, v, _ in options if n]
         return {name.lower(): value for name, value in [*pairs, *given.items()]}
 
     def password_for(self, host: Host) -> str | None:

@@ -38,8 +38,8 @@ class Baseline:
     """What a session was like at login, which is what a reset returns it to."""
 
     pooled: bool
+    shared: bool  # pooled, or a pooler was seen though the user says that there is none
     writable: bool
-    isolation: str
     has_role: bool
     # A pooler applies these with SET, so RESET ALL would lose them.
     pooler_parameters: Mapping[str, str]
@@ -56,7 +56,6 @@ class Control:
     """On a direct connection the commands of every transaction are prepared once, at login."""
 
     def __init__(self, baseline: Baseline) -> None:
-        self._baseline = baseline
         reset = dict(_RESET)
         if baseline.has_role:
             reset["RESET ROLE"] = "RESET"  # older servers drop it with the authorization
@@ -103,9 +102,10 @@ class Control:
     def opening(self, terms: Terms, first: Verdict) -> bytes:
         """BEGIN and the settings. With no Sync, so that a failure skips the first statement."""
         begin = self._plain_begin if terms.begin == "BEGIN" else messages.command(terms.begin)
-        if first.before_snapshot and terms.settings and self._snapshot_matters(terms, first):
+        if first.before_snapshot and terms.settings:
             # set_config takes the snapshot, too early for LOCK TABLE or SET TRANSACTION. So set
             # the values for the session, and chain to a fresh transaction with the same modes.
+            # At any isolation level, since the default one can change while we are logged in.
             return begin + self.session_settings(terms) + messages.command("COMMIT AND CHAIN")
         for name, value in terms.settings.items():
             begin += self._set_local(name, value)
@@ -114,10 +114,6 @@ class Control:
     @staticmethod
     def session_settings(terms: Terms) -> bytes:
         return b"".join(messages.command(_SET_SESSION, *item) for item in terms.settings.items())
-
-    def _snapshot_matters(self, terms: Terms, first: Verdict) -> bool:
-        isolation = terms.isolation or self._baseline.isolation
-        return first.sets_transaction or not isolation.endswith("committed")
 
     def _run(self, sql: str) -> bytes:
         return messages.bind(self._names[sql]) if sql in self._names else messages.command(sql)

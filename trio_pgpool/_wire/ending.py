@@ -22,7 +22,7 @@ async def autocommit(session: Session, sql: str, args: Sequence[Any]) -> Exchang
     refuse_streams(verdict)
     terms, session.terms = session.terms, Terms({})
     if terms.settings:
-        if session.pooled:
+        if session.shared:
             raise ValueError(
                 "autocommit=True cannot apply settings or a role behind a pooler, where they "
                 "could reach other clients; use a direct connection. The call, the pool or the "

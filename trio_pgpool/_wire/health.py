@@ -14,7 +14,6 @@ from .link import Link
 _FACTS = messages.query(
     "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),"
     " pg_catalog.current_setting('transaction_read_only'),"
-    " pg_catalog.current_setting('transaction_isolation'),"
     " pg_catalog.current_setting('role'),"
     " extract(epoch FROM pg_catalog.now()),"
     " extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
@@ -42,7 +41,6 @@ class Facts:
     behind_pooler: bool
     standby: bool
     read_only: bool
-    isolation: str
     has_role: bool
     read_at: str
     server_started_at: str
@@ -61,14 +59,13 @@ class Facts:
 
 
 async def read_facts(link: Link) -> Facts:
-    pid, standby, read_only, isolation, role, now, started = await _ask_values(link, _FACTS, 7)
+    pid, standby, read_only, role, now, started = await _ask_values(link, _FACTS, 6)
     return Facts(
         pid=pid,
         # A pooler makes up the key that it gives its clients.
         behind_pooler=int(pid) != int.from_bytes(link.cancel_key[:4]),
         standby=standby == "t",
         read_only=read_only == "on",
-        isolation=isolation,
         has_role=role != "none",
         read_at=now,
         server_started_at=started,

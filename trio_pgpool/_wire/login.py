@@ -257,12 +257,13 @@ class _Attempt:
         pooled = facts.behind_pooler if self._endpoint.pooler is None else self._endpoint.pooler
         tracked: dict[str, str] = {}
         settings: dict[str, str] = {}
-        asked = self._endpoint.target.settings() if pooled or facts.behind_pooler else None
-        if asked is not None:
+        shared = pooled or facts.behind_pooler
+        asked = self._endpoint.target.settings() if shared else {}
+        if shared:
             tracked, settings = split_settings(asked, engine)
             await check_presets(link, [*tracked, *settings])
         writable = not (facts.read_only or self._endpoint.replica)
-        baseline = Baseline(pooled, writable, facts.isolation, facts.has_role, tracked, settings)
+        baseline = Baseline(pooled, shared, writable, facts.has_role, tracked, settings)
         session = Session(link, engine, baseline)
         if session.control.preparation:
             await link.ask(session.control.preparation + messages.SYNC, Exchange())

@@ -14,7 +14,7 @@ import asyncpg
 
 from .._errors import TransactionAborted
 from .._rows import Row
-from .._sql import PARSE_SETTINGS, Verdict, judge
+from .._sql import PARSE_SETTINGS, Verdict, judge, last_part
 from .._terms import Terms
 from . import messages
 from .control import Baseline, Control
@@ -36,6 +36,7 @@ class Session:
         self.link = link
         self.engine = engine
         self.pooled = baseline.pooled
+        self.shared = baseline.shared
         self.control = Control(baseline)
         self._writable = baseline.writable
         self._login_settings = baseline.settings
@@ -161,6 +162,14 @@ class Session:
                 "block to commit, raise an exception to roll back, or use tx.savepoint(); run a "
                 "script with its own transactions by pool.execute(sql, autocommit=True)"
             )
+        self._check_encoding(sql, verdict)
+        self._keep_login_settings(verdict)
+        if not streaming:
+            refuse_streams(verdict)
+        self.note(verdict)
+        return verdict
+
+    def _check_encoding(self, sql: str, verdict: Verdict) -> None:
         encoding = self.engine.reported("client_encoding")
         may_mend = verdict.before_snapshot or verdict.rolls_back_to_savepoint
         if encoding not in ("UTF8", "UNICODE") and not (
@@ -171,10 +180,14 @@ class Session:
                 "would garble text. Run SET client_encoding = 'UTF8' first; COPY takes an "
                 "encoding of its own"
             )
-        if not streaming:
-            refuse_streams(verdict)
-        self.note(verdict)
-        return verdict
+
+    def _keep_login_settings(self, verdict: Verdict) -> None:
+        for name in self._login_settings:
+            if not verdict.resets.isdisjoint({"all", last_part(name)}):
+                raise ValueError(
+                    f"behind a pooler, resetting {name} would give the server's default and not "
+                    "the connection string's value; SET that value instead"
+                )
 
     def note(self, verdict: Verdict) -> None:
         self._first = verdict
