@@ -8,11 +8,6 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # the imported modules, which would make each collection below slow
-
-
 @pytest.fixture(autouse=True)
 def collect_garbage():
     """So that a socket left open fails the test that left it, and not some later one."""
