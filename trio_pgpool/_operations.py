@@ -77,8 +77,7 @@ async def copy_out(session: Session, what: str, output: Output, options: Mapping
 async def copy_query_out(
     session: Session, sql: str, args: Sequence[Any], output: Output, options: Mapping[str, Any]
 ) -> str:
-    if session.admit(sql).statements > 1:
-        raise ValueError("a COPY takes one statement, not a script")
+    copy.refuse_script(session.admit(sql))
     sql = without_semicolons(sql, session.standard_strings)
     if args:
         sql = await copy.inline_arguments(session, sql, args)

@@ -6,7 +6,7 @@ import itertools
 from . import report
 from .checks import expect
 from .contenders import BASELINE, CONTENDERS, FRESH, OURS
-from .workers import interleave, open_worker, warm_up_time
+from .workers import interleave, open_worker, rotated, warm_up_time
 from .workloads import BANK, CONNECTIONS, SCALE, TASKS, WORKLOADS
 
 TURNS_A_ROUND = 4
@@ -103,8 +103,7 @@ def run(stage, keys, names, rounds, seconds):
     for key in keys:
         report.progress(WORKLOADS[key].title)
         with _open_match(stage, key, notes) as match:
-            orders = (names[n % len(names) :] + names[: n % len(names)] for n in range(rounds))
-            played = [match.play_round(order, seconds) for order in orders]
+            played = [match.play_round(rotated(names, n), seconds) for n in range(rounds)]
         results[key] = {name: [one[name] for one in played] for name in names}
     ratios = {
         key: {name: report.ratios(turns[name], turns[BASELINE]) for name in names}

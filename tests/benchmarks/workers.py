@@ -59,12 +59,16 @@ def warm_up_time(seconds):
     return min(max(seconds, 0.2), 0.5)
 
 
+def rotated(names, number):
+    first = number % len(names)
+    return names[first:] + names[:first]
+
+
 def interleave(names, rounds, take_turn):
     """Each name's results by round. The order rotates, so that drift favours nobody."""
     names = list(names)
     results = {name: [] for name in names}
     for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
+        for name in rotated(names, number):
             results[name].append(take_turn(name))
     return results

@@ -14,10 +14,10 @@ from .parameters import Parameters
 from .passfile import find_password
 from .tls import Tls, read_tls
 
-# libpq is built with one of these: Linux distributions choose the first.
 # A setting's name and value, or any other word. A backslash escapes a space.
 _OPTION = re.compile(r"(?:-c\s*|--)([^\s=]+)=((?:\\.|\S)*)|((?:\\.|\S)+)")
 _ROUTING = ("endpoint=", "project=", "reference=")  # for a hosting service's own proxy
+# libpq is built with one of these: Linux distributions choose the first.
 _SOCKET_FOLDERS = ("/var/run/postgresql", "/tmp")
 _SESSION_ATTRS = ("any", "read-write", "read-only", "primary", "standby", "prefer-standby")
 

@@ -8,6 +8,7 @@ from typing import Any
 import asyncpg
 
 from .._lexer import fill_parameters, quote_names, quote_text
+from .._sql import Verdict
 from . import messages
 from .framing import Exchange
 from .session import Session
@@ -51,9 +52,13 @@ def exchange_for(keep: bytes) -> Exchange:
     return exchange
 
 
-async def start(session: Session, sql: str, keep: bytes) -> Exchange:
-    if session.admit(sql, streaming=True).statements != 1:
+def refuse_script(verdict: Verdict) -> None:
+    if verdict.statements > 1:
         raise ValueError("a COPY takes one statement, not a script")
+
+
+async def start(session: Session, sql: str, keep: bytes) -> Exchange:
+    refuse_script(session.admit(sql, streaming=True))
     await session.catch_up()
     exchange = exchange_for(keep)
     session.link.send(messages.query(sql), exchange)
