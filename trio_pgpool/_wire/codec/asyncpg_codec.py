@@ -93,6 +93,8 @@ class AsyncpgCodec:
         self.session_zone: Callable[[], str] = lambda: self.reported["TimeZone"]
         # Whether the last `bind` or `encode` had to convert a value for its parameter's type.
         self.converted = False
+        # Decodes the json and jsonb that have no codec of the user's. With None, they stay text.
+        self.json_loads: Callable[[str], Any] | None = None
         self.on_notification: Callable[[str, str], object] = lambda channel, payload: None
         self.on_abort: Callable[[], object] = lambda: None
         self.types: dict[int, TypeInfo] = {}  # those that were looked up

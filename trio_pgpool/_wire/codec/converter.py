@@ -19,6 +19,7 @@ class Context(Protocol):
     converted: bool  # a value was not of its type's own class
     session_zone: Callable[[], str]
     reported: Mapping[str, str]
+    json_loads: Callable[[str], Any] | None
 
 
 @dataclass(frozen=True, slots=True)

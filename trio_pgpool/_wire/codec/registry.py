@@ -59,6 +59,23 @@ class TypeRegistry:
         self._set(_LSN, "pg_lsn", scalars.LSN, int.from_bytes, "binary")
         for oid, (converter, decoder) in time_types(context).items():
             self._set(oid, BUILT_IN_NAMES[oid], converter, decoder, "tuple")
+        for oid in _JSON, _JSONB:
+            self._set_plain_json(oid)
+
+    def _set_plain_json(self, oid: int) -> None:
+        """It takes text. What it gives depends on `json_loads` at the moment of decoding."""
+        context, prefix = self._context, _PREFIXES[_SENDERS[oid]]
+        start = len(prefix)
+
+        def encode(text: str) -> bytes:
+            return prefix + text.encode()
+
+        def decode(data: bytes) -> Any:
+            text, loads = data[start:].decode(), context.json_loads
+            return text if loads is None else loads(text)
+
+        name = BUILT_IN_NAMES[oid]
+        self._settings.add_python_codec(oid, name, "", [], "scalar", encode, decode, "binary")
 
     # Types from the catalog.
 
