@@ -22,3 +22,5 @@ from .options import (
     check_seconds,
     make_endpoint,
 )
+from .search_path import SchemaList, fold_unquoted
+from .virtual_session import VirtualSession

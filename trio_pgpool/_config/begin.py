@@ -10,8 +10,10 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from uuid import UUID
 
 from .dsn import is_text
+from .search_path import SchemaList, refuse_folded_names
+from .virtual_session import VirtualSession
 
-Settings: TypeAlias = Mapping[str, str | int | bool | UUID]
+Settings: TypeAlias = Mapping[str, str | int | bool | UUID | list[str] | tuple[str, ...]]
 Isolation: TypeAlias = Literal[
     "read_uncommitted", "read_committed", "repeatable_read", "serializable"
 ]
@@ -46,7 +48,7 @@ _OPTIONS = TransactionOptions.__optional_keys__
 class BeginOptions:
     """Checked options of one transaction, on top of the pool's settings."""
 
-    __slots__ = ("begin", "queue_key", "read_only", "replica", "settings")
+    __slots__ = ("begin", "queue_key", "read_only", "replica", "settings", "virtual")
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class BeginOptions:
             if queue_key is None and (settings or role):
                 queue_key = frozenset(self.settings.items())
         self.queue_key = queue_key
+        self.virtual: VirtualSession | None = None
         self.replica = replica
         self.read_only = read_only or replica
         self.begin = "BEGIN"
@@ -84,13 +87,37 @@ class BeginOptions:
         if not _OPTIONS.issuperset(options):
             unknown = min(options.keys() - _OPTIONS)
             raise TypeError(f"this call got an unexpected keyword argument {unknown!r}")
-        return BeginOptions(self.settings, **options)
+        derived = BeginOptions(self.settings, **options)
+        derived.virtual = self.virtual
+        return derived
 
     def over(self, settings: dict[str, str]) -> BeginOptions:
         """A copy with these checked settings under its own."""
         options = copy.copy(self)
-        options.settings = check_settings(None, None, settings | self.settings)
+        options.settings = _role_last(settings | self.settings)
         return options
+
+    def under(self, lasting: dict[str, str]) -> BeginOptions:
+        """A copy with the settings that a virtual session's SET commands left, over its own."""
+        options = copy.copy(self)
+        options.settings = _role_last(self.settings | lasting)
+        # Settings are applied after BEGIN, which is too late for these three.
+        if (level := lasting.get("default_transaction_isolation")) and "LEVEL" not in self.begin:
+            options.begin += f" ISOLATION LEVEL {level.upper()}"
+        if (read_only := lasting.get("default_transaction_read_only")) and not self.read_only:
+            options.read_only = read_only == "on"
+            options.begin += " READ ONLY" if options.read_only else " READ WRITE"
+        if lasting.get("default_transaction_deferrable") == "on":
+            options.begin += " DEFERRABLE"
+        return options
+
+
+def _role_last(settings: dict[str, str]) -> dict[str, str]:
+    """The role may lack the right to change the others, and a new session user drops the role."""
+    for name in ("session_authorization", "role"):
+        if name in settings:
+            settings[name] = settings.pop(name)
+    return settings
 
 
 def _begin(isolation: str | None, read_only: bool, deferrable: bool, replica: bool) -> str:
@@ -135,10 +162,13 @@ def check_settings(
         if type(settings) is not dict and not isinstance(settings, Mapping):
             raise TypeError(f"settings must be a mapping, not {type(settings).__name__}")
         for name, value in settings.items():
+            name = _checked_name(name)
+            if name == "search_path":
+                value = _as_search_path(value)
             # The usual value passes without a call, which shows in a small transaction's time.
-            if type(value) is not str or not value.isascii() or "\0" in value:
+            elif type(value) is not str or not value.isascii() or "\0" in value:
                 value = _as_text(name, value)
-            checked[_checked_name(name)] = value
+            checked[name] = value
     if role is not None:
         if not isinstance(role, str):
             raise TypeError(f"role must be a str, not {type(role).__name__}")
@@ -165,6 +195,14 @@ def _checked_name(name: str) -> str:
     if name in _REFUSED:
         raise ValueError(f"settings: {name} cannot be set here; {_REFUSED[name]}")
     return name
+
+
+def _as_search_path(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return SchemaList.of(value)
+    text = _as_text("search_path", value)
+    refuse_folded_names(text)
+    return text
 
 
 def _as_text(name: str, value: object) -> str:

@@ -7,6 +7,7 @@ from ssl import SSLContext
 import trio
 
 from .._config import (
+    BeginOptions,
     Json,
     Limits,
     Password,
@@ -31,6 +32,7 @@ async def open_pool(
     password: Password | None = None,
     ssl: SSLContext | None = None,
     settings: Settings | None = None,
+    role: str | None = None,
     setup: Setup | None = None,
     json: Json | None = None,
     wait_timeout: float = 30,
@@ -60,6 +62,7 @@ async def open_pool(
             at each login.
         ssl: Require TLS with this context, in place of the connection string's TLS parameters.
         settings: For every transaction, such as ``statement_timeout``. A transaction's own win.
+        role: The role of each transaction that names none.
         setup: ``async def setup(types)``, run once per connection to register codecs. See
             :class:`Types`.
         json: Anything with ``dumps`` and ``loads``, such as the :mod:`json` module. ``json`` and
@@ -110,7 +113,7 @@ async def open_pool(
         max_per_key=max_per_key,
         idle_timeout=idle_timeout,
     )
-    pool_settings = check_settings(settings)
+    pool_settings = check_settings(settings, role)
 
     supervisor = Supervisor("pool", endpoints, limits, telemetry=telemetry)
     submissions = Submissions(supervisor)
@@ -118,7 +121,7 @@ async def open_pool(
         async with supervisor.running(submissions.all_finished):
             if require_server:
                 await supervisor.require_server()
-            yield Pool(supervisor, submissions, pool_settings)
+            yield Pool(supervisor, submissions, BeginOptions(pool_settings))
     except BaseException as error:
         submissions.report(None if is_only(error, trio.Cancelled) else error)
         raise

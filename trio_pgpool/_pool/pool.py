@@ -6,7 +6,14 @@ from typing import TypeVar, TypeVarTuple, Unpack
 import trio
 
 from .._backoff import delays
-from .._config import BeginOptions, Isolation, Settings, TransactionOptions, check_count
+from .._config import (
+    BeginOptions,
+    Isolation,
+    Settings,
+    TransactionOptions,
+    VirtualSession,
+    check_count,
+)
 from .._errors import PoolOverloaded, PoolTimeout, involves, is_retryable
 from .._supervisor import PoolStatistics
 from .._transaction import Transaction
@@ -51,8 +58,9 @@ class Pool(SingleCalls):
 
         Args:
             settings: Values for this transaction alone, by name: each a ``str``, ``int``,
-                ``bool`` or ``UUID``. No statement runs without them.
-            role: Run as this role.
+                ``bool`` or ``UUID``, or for ``search_path`` a list of schema names. No statement
+                runs without them.
+            role: Run as this role, in place of the pool's.
             isolation: ``"read_committed"``, ``"repeatable_read"`` or ``"serializable"``. The
                 default is the server's.
             read_only: Refuse writes.
@@ -66,7 +74,14 @@ class Pool(SingleCalls):
         options = BeginOptions(
             under, settings, role, isolation, read_only, deferrable, replica, queue_key, timeout
         )
+        options.virtual = self._defaults.virtual
         return Transaction(self._supervisor, options)
+
+    def _for_session(self, virtual: VirtualSession) -> "Pool":
+        """For trio_pgpool.sqlalchemy: a handle whose transactions continue this session."""
+        defaults = BeginOptions(self._defaults.settings)
+        defaults.virtual = virtual
+        return Pool(self._supervisor, self._submissions, defaults)
 
     async def run_transaction(
         self,

@@ -31,11 +31,11 @@ class SingleCalls(SingleCopies):
     __slots__ = ("_submissions",)
 
     def __init__(
-        self, supervisor: Supervisor, submissions: Submissions, settings: dict[str, str]
+        self, supervisor: Supervisor, submissions: Submissions, defaults: BeginOptions
     ) -> None:
         self._supervisor = supervisor
         self._submissions = submissions
-        self._defaults = BeginOptions(settings)
+        self._defaults = defaults
 
     @overload
     async def fetch(

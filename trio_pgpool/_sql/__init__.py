@@ -3,6 +3,7 @@
 from .bodies import NO_EFFECT, Effect, as_name, read_body
 from .lexer import LONGEST_NAME, as_subquery, quote_name, quote_names, quote_table, quote_text
 from .redaction import LONGEST_TEXT, redact
+from .session_settings import COMPUTED, CUSTOM_NAME, settings_changed_by
 from .template import Sql, Template, resolve
 from .traits import (
     LITERAL_SETTINGS,

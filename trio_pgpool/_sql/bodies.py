@@ -5,6 +5,7 @@ import re
 
 from .._steps import ITEMS_PER_STEP, Steps
 from .lexer import LONGEST_NAME, tokens
+from .session_settings import settings_changed_by
 
 
 class Effect(enum.IntFlag):
@@ -15,6 +16,9 @@ class Effect(enum.IntFlag):
     RESHAPES = enum.auto()  # later SQL of the transaction may mean something else
     CHANGES_SCHEMA = enum.auto()  # so may that of other sessions
     OUTLASTS_RESET = enum.auto()  # it prepares statements, or seeds `random`
+    LOCKS_SESSION = enum.auto()  # it takes an advisory lock that outlasts its transaction
+    UNLOCKS_SESSION = enum.auto()
+    SETS_SESSION = enum.auto()  # it changes a setting beyond its transaction
 
 
 NO_EFFECT = Effect(0)
@@ -32,6 +36,8 @@ _SIGNS = {
     Effect.OUTLASTS_RESET: re.compile(
         rf"\b(?:prepare\s|deallocate\s|setseed\b|set\s++{_SCOPE}seed\b|set_config\s*\(\s*'+seed')"
     ),
+    Effect.LOCKS_SESSION: re.compile(r"\bpg_(?:try_)?advisory_lock"),
+    Effect.UNLOCKS_SESSION: re.compile(r"\bpg_advisory_unlock"),
 }
 _WORD = re.compile(r"\w+")
 _LONGEST_SEARCHED = 200_000  # a search cannot yield, and a false find is safe
@@ -39,9 +45,10 @@ _LONGEST_SEARCHED = 200_000  # a search cannot yield, and a false find is safe
 
 def body_effects(body: str) -> Effect:
     if len(body) > _LONGEST_SEARCHED:
-        return Effect(sum(_SIGNS))
+        return Effect(sum(_SIGNS)) | Effect.SETS_SESSION
     lowered = body.lower()
-    return Effect(sum(effect for effect, sign in _SIGNS.items() if sign.search(lowered)))
+    found = Effect(sum(effect for effect, sign in _SIGNS.items() if sign.search(lowered)))
+    return found | Effect.SETS_SESSION if settings_changed_by(lowered) else found
 
 
 def as_name(token: str) -> str:
@@ -64,5 +71,7 @@ def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
         if not count % ITEMS_PER_STEP:
             yield
     if is_sql and "execute" not in names:
-        return names, body_effects(" ".join(code))
+        # Tokens leave out the commas that tell whether a `set_config` is local.
+        sets_session = body_effects(body) & Effect.SETS_SESSION
+        return names, body_effects(" ".join(code)) & ~Effect.SETS_SESSION | sets_session
     return names | set(_WORD.findall(body.lower())), body_effects(" ".join(words) or body)

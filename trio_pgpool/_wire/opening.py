@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from .._config import BeginOptions
+from .._config import BeginOptions, SchemaList
 from .._sql import LONGEST_NAME, quote_text
 from .baseline import Baseline
 from .protocol import messages
@@ -11,6 +11,10 @@ from .protocol import messages
 # Phrased to return no row, so that asyncpg can pass over its reply.
 _SET_LOCAL = "SELECT WHERE pg_catalog.set_config($1, $2, true) IS NULL"
 _SET_SESSION = "SELECT WHERE pg_catalog.set_config($1, $2, false) IS NULL"
+# PostgreSQL passes over a schema in `search_path` that is missing, or that the role may not use,
+# and would so read the next one's tables. These two functions raise the server's own errors.
+_REQUIRE_SCHEMA = """SELECT WHERE CASE WHEN NOT pg_catalog.has_schema_privilege($1::text, 'USAGE')
+    THEN pg_catalog.to_regclass(pg_catalog.quote_ident($1) || '.x') IS NULL END"""
 # Pgpool-II spreads a transaction's reads over its nodes until it has seen a SET or a write. They
 # would then have several snapshots, and could miss the caller's own last commit.
 _STAY_ON_PRIMARY = messages.command("SET LOCAL client_encoding TO 'UTF8'")
@@ -27,27 +31,32 @@ class Opening:
     def __init__(self, baseline: Baseline) -> None:
         # Pgpool-II sends a SELECT to one node, and a SET to all that the transaction may use.
         self.needs_set = baseline.proxy.balances
-        if baseline.pooled:
-            self.preparation = b""
-            self._plain_begin = messages.command("BEGIN")
-            self._set_local = messages.binder("", _SET_LOCAL)
-        else:
-            begin, set_local = "trio_pgpool_begin", "trio_pgpool_set"
-            self.preparation = messages.parse("BEGIN", begin) + messages.parse(
-                _SET_LOCAL, set_local
-            )
-            self._plain_begin = messages.bind(begin)
-            self._set_local = messages.binder(set_local, _SET_LOCAL)
+        prepared = () if baseline.pooled else ("BEGIN", _SET_LOCAL, _SET_SESSION, _REQUIRE_SCHEMA)
+        self._names = {sql: f"trio_pgpool_begin_{n}" for n, sql in enumerate(prepared)}
+        self.preparation = b"".join(messages.parse(*item) for item in self._names.items())
+        self._plain_begin = self._run("BEGIN")
+        self._set_local = messages.binder(self._names.get(_SET_LOCAL, ""), _SET_LOCAL)
+        self._set_session = messages.binder(self._names.get(_SET_SESSION, ""), _SET_SESSION)
 
     def begin(self, options: BeginOptions, before_snapshot: bool) -> bytes:
         """With no Sync, so that a failure skips the first statement."""
         begin = self._plain_begin if options.begin == "BEGIN" else messages.command(options.begin)
         # set_config binds its values, so they stay out of the SQL that the server shows. But it
         # takes the snapshot, too early for LOCK TABLE or SET TRANSACTION. SET takes none.
-        set_local = _set_local if before_snapshot or self.needs_set else self._set_local
+        # A virtual session's settings are made for the session, so that after COMMIT they can be
+        # compared with what its own SQL has left.
+        if before_snapshot or self.needs_set:
+            apply = _set_local if options.virtual is None else _set_session
+        else:
+            apply = self._set_local if options.virtual is None else self._set_session
         if options.settings:
             for name, value in _steps(options.settings):
-                begin += set_local(name, value)
+                begin += apply(name, value)
+            if isinstance(options.settings.get("search_path"), SchemaList):
+                if before_snapshot:  # the check takes a snapshot, so it gets its own transaction
+                    begin = self.begin(options, False) + messages.command("ROLLBACK") + begin
+                else:
+                    begin += self._require_schema(options)
         return begin + self.stay_on_primary(options) if self.needs_set else begin
 
     def stay_on_primary(self, options: BeginOptions) -> bytes:
@@ -56,10 +65,17 @@ class Opening:
 
     def session_settings(self, options: BeginOptions) -> bytes:
         """For SQL that runs outside a transaction. The reset undoes them."""
-        steps = _steps(options.settings)
-        if self.needs_set:
-            return b"".join(_set("SET", *step) for step in steps)
-        return b"".join(messages.command(_SET_SESSION, *step) for step in steps)
+        apply = _set_session if self.needs_set else self._set_session
+        steps = [apply(name, value) for name, value in _steps(options.settings)]
+        return b"".join(steps) + self._require_schema(options)
+
+    def _require_schema(self, options: BeginOptions) -> bytes:
+        path = options.settings.get("search_path")
+        return self._run(_REQUIRE_SCHEMA, path.first) if isinstance(path, SchemaList) else b""
+
+    def _run(self, sql: str, *values: str) -> bytes:
+        name = self._names.get(sql)
+        return messages.bind(name, *values) if name else messages.command(sql, *values)
 
 
 def _steps(settings: dict[str, str]) -> Iterable[tuple[str, str]]:
@@ -71,6 +87,10 @@ def _steps(settings: dict[str, str]) -> Iterable[tuple[str, str]]:
 
 def _set_local(name: str, value: str) -> bytes:
     return _set("SET LOCAL", name, value)
+
+
+def _set_session(name: str, value: str) -> bytes:
+    return _set("SET", name, value)
 
 
 def _set(command: str, name: str, value: str) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import asyncpg
 
-from ..._config import check_settings
+from ..._config import check_settings, fold_unquoted
 from ..._log import logger
 from .. import flights
 from ..protocol import messages
@@ -50,6 +50,8 @@ def split_settings(
     """A connection string's settings: those for the session, and those for each transaction."""
     rest = dict(asked)
     rest.pop("client_encoding", None)
+    if "search_path" in rest:  # a connection string may have the capitals that `settings` may not
+        rest["search_path"] = fold_unquoted(rest["search_path"])
     reported = session.codec.reported
     tracked = {name: rest.pop(name.lower(), reported.get(name, "")) for name in _TRACKED}
     try:

@@ -1,0 +1,28 @@
+"""What a caller that expects a session of its own keeps between its transactions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class VirtualSession:
+    """Stands for one SQLAlchemy Connection, or for one Session until it closes.
+
+    Each of its transactions may get another server session, which is reset afterwards. So the
+    pool asks the server what a transaction has left, before the reset. Settings are applied again
+    in later transactions. What cannot be applied again is noted, so that SQL which counts on it
+    is refused. `_wire/leftovers.py` does both.
+    """
+
+    json_loads: Callable[[str], Any] | None = None  # unless the pool has a `json=` of its own
+    settings: dict[str, str] = field(default_factory=dict)
+    lost_locks: int = 0  # session advisory locks that it has taken and not yet unlocked
+    # Its temporary tables that hid an ordinary table, which their names would now reach.
+    lost_tables: set[str] = field(default_factory=set)
+    lost_settings: bool = False  # a connection broke before it could tell what SET had left
+
+    def copy(self) -> VirtualSession:
+        return VirtualSession(self.json_loads, self.settings.copy())

@@ -1,0 +1,39 @@
+"""Which settings a routine's body, or a call of `set_config`, changes for its session. No I/O."""
+
+import re
+
+from .lexer import tokens
+
+COMPUTED = ""  # stands for a name that the text does not show
+
+CUSTOM_NAME = re.compile(r"[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
+_SET_CONFIG = re.compile(r'\bset_config"?\s*(?=\()')
+_LITERAL_NAME = re.compile(r"\(\s*e?'+([\w.$]+)'+\s*(?:::\s*\w+\s*)?,")
+# Where a command can start in a routine. Dynamic SQL is in strings.
+_SET = re.compile(
+    r"""(?:^|[;'$]|\(\s*"|\b(?:begin|then|else|loop))\s*(?:re)?set\s++
+    (?!(?:local|transaction|constraints)\b)(?:session\s+)?+("?\w[\w$"]*(?:\s*\.\s*[\w$"]+)*+(?!\.))?""",
+    re.VERBOSE,
+)
+_LONGEST_CALL = 4096
+
+
+def set_config_name(text: str, parenthesis: int) -> str | None:
+    """The setting that the call with this opening parenthesis changes. None if it is local."""
+    call, depth = text[parenthesis : parenthesis + _LONGEST_CALL].lower(), 0
+    for kind, start, _ in tokens(call):
+        if kind == "mark":
+            depth += (call[start] == "(") - (call[start] == ")")
+            if not depth:
+                if re.search(r",\s*true\s*$", call[:start]):
+                    return None
+                break
+    name = _LITERAL_NAME.match(call)
+    return name[1] if name else COMPUTED
+
+
+def settings_changed_by(body: str) -> set[str]:
+    """The names that a body in lower case may SET or RESET beyond its transaction."""
+    by_function = (set_config_name(body, call.end()) for call in _SET_CONFIG.finditer(body))
+    by_command = (re.sub(r'[\s"]', "", name) for name in _SET.findall(body))
+    return {name for name in by_function if name is not None} | set(by_command)
