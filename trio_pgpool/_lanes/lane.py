@@ -1,12 +1,12 @@
 """One lane: a bounded buffer of rows, and the task that writes it out in batches."""
 
-from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import trio
 
 from .._errors import CommitUnknown
 from .._wire import Row
+from .writer import Writer
 
 
 class Lane:
@@ -44,16 +44,18 @@ class Lane:
         self._waiting.cancel()
         return self._hurry_until
 
-    async def run(self, write: Callable[[list[Row]], Awaitable[None]]) -> NoReturn:
+    async def run(self, writer: Writer) -> NoReturn:
         while True:
             await self._until_due()
-            batch = self.rows[: self._batch_rows]
+            batch = self.rows[: min(self._batch_rows, writer.most_rows)]
             # Rows behind a partial batch arrive after this moment; behind a full one, some
             # may be older, and keep the earlier time.
             if len(batch) == len(self.rows):
                 self._oldest_at = trio.current_time()
             try:
-                await write(batch)
+                if not await writer.write(batch):  # it must go in smaller batches, all due now
+                    self._hurry_until = max(self._hurry_until, self.written + len(batch))
+                    continue
             except CommitUnknown:
                 self.uncertain = len(batch)
                 raise

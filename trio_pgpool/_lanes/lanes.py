@@ -31,7 +31,7 @@ from .._errors import LaneError, PoolClosed, describe, involves, is_only
 from .._log import logger
 from .._supervisor import Supervisor
 from .._transaction import column_names, destination, detached, freeze_row, freeze_rows
-from .._wire import KeyColumn, Row, Upsert
+from .._wire import Row, Upsert
 from .lane import Lane
 from .sharding import Key, KeySharder, stable_hash
 from .writer import Writer
@@ -72,7 +72,8 @@ async def open_lanes(
         schema: The table's schema, if it is not on the search path.
         on_conflict: What to do with a row whose key is in the table. With ``"update"`` the last
             row sent wins, and with ``"ignore"`` the first. By default it stops the lanes.
-        conflict_columns: The columns of a unique index, if the key is not the primary key.
+        conflict_columns: The columns of a unique index, if the key is not the primary key. The
+            index may be partial, or have them inside expressions.
         settings: As for :func:`open_pool`.
         password: As for :func:`open_pool`.
         ssl: As for :func:`open_pool`.
@@ -95,7 +96,7 @@ async def open_lanes(
     key = column_names(conflict_columns)
     if conflict_columns is not None and not (on_conflict and key):
         raise ValueError("conflict_columns: name at least one, and give on_conflict too")
-    upsert = Upsert(into, on_conflict == "update", key) if on_conflict else None
+    upsert = Upsert(into, key, update=on_conflict == "update") if on_conflict else None
     endpoint = make_endpoint(
         dsn, Server("", size=lanes, password=password, ssl=ssl), setup, json=json
     )
@@ -106,7 +107,7 @@ async def open_lanes(
     try:
         async with supervisor.running(opened._drain):
             await supervisor.require_server()
-            opened._start(*await writer.try_out())
+            opened._start(await writer.try_out())
             yield opened
             opened._closed = True
             await opened._drain()
@@ -137,7 +138,8 @@ class Lanes:
 
     A ``key`` is a ``str``, ``bytes``, ``int``, ``UUID`` or a tuple of them. Rows of one key go
     through one lane, in order. Rows without a key go to the emptiest lane, or with
-    ``on_conflict`` to the lane of their conflict columns. Rows are copied when they are accepted,
+    ``on_conflict`` to the lane of their conflict columns. Where only the server can judge the order
+    of an upsert's rows, all go through one lane. Rows are copied when they are accepted,
     and a call that raises or is cancelled has accepted nothing.
     """
 
@@ -241,9 +243,12 @@ class Lanes:
             self._raise()
         raise trio.ClosedResourceError("lanes are usable only inside their `async with` block")
 
-    def _start(self, mutable: Sequence[int], key: Sequence[KeyColumn]) -> None:
+    def _start(self, mutable: Sequence[int]) -> None:
         self._mutable = mutable
-        self._sharder = KeySharder(key, len(self._lanes)) if key else None
+        if (upsert := self._writer.upsert) is not None:
+            if upsert.target.in_order:
+                del self._lanes[1:], self._scopes[1:]
+            self._sharder = KeySharder(upsert.target.key, len(self._lanes))
         for number, (lane, scope) in enumerate(zip(self._lanes, self._scopes, strict=True), 1):
             self._running += 1
             run = functools.partial(self._run, lane, scope)
@@ -253,7 +258,7 @@ class Lanes:
     async def _run(self, lane: Lane, scope: trio.CancelScope) -> None:
         try:
             with scope:
-                await lane.run(self._writer.write)
+                await lane.run(self._writer)
         except Exception as error:
             if self._failure is None and not isinstance(error, PoolClosed):
                 self._failure = error

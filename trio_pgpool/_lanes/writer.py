@@ -1,7 +1,9 @@
 """How a lane's batch gets into the table, however many attempts that takes."""
 
 import contextlib
+import functools
 import re
+import sys
 from collections.abc import AsyncIterator
 
 import asyncpg
@@ -13,13 +15,17 @@ from .._errors import ConnectError, describe, is_retryable
 from .._log import QuietLog
 from .._supervisor import Supervisor
 from .._transaction import TransactionState
-from .._wire import BadRow, Destination, KeyColumn, Row, Upsert
+from .._wire import BadRow, Destination, Row, Upsert
 
 _RETRY_DELAYS = (0.02, 1.0)
 _GRACES_PER_ATTEMPT = 6  # a link that freezes gives no error, so each attempt has a limit
 _MOST_TIMEOUTS = 10  # of `statement_timeout`, for one batch
 _TIMEOUTS = (asyncpg.LockNotAvailableError, asyncpg.QueryCanceledError)
-_ABOUT_A_ROW = ("22", "23", "44", "P0")  # SQLSTATE classes: data, constraints, triggers
+# SQLSTATEs and their classes: data, constraints, triggers, and row-level security.
+_ABOUT_A_ROW = ("21", "22", "23", "27", "44", "P0", "42501")
+# No version of a row can be pruned while the transaction that made it is open, and each update
+# walks past all of them. So the time for one key's updates grows with the square of their number.
+_MOST_SINGLE_ROWS = 1000
 
 
 class Writer:
@@ -36,78 +42,92 @@ class Writer:
         self.retries = 0
         self.setback: str | None = None  # why the latest attempt failed
         self.bad_rows: dict[Exception, Row] = {}  # by the error that `write` raised
+        self.most_rows = sys.maxsize  # in a batch
         self._options = options
         self._into = into
-        self._upsert = upsert
+        self.upsert = upsert
         self._patience = _GRACES_PER_ATTEMPT * supervisor.limits.grace
         self._log = QuietLog(f"the lanes to {table}")
 
-    async def try_out(self) -> tuple[list[int], list[KeyColumn]]:
+    async def try_out(self) -> list[int]:
         """Find out, with no rows and no commit, what would stop the first batch.
 
-        Gives the positions of the columns whose values a caller could change after `send`, and
-        the columns of an upsert's key.
+        Gives the positions of the columns whose values a caller could change after `send`.
         """
         problem = _no_answer(self._patience)
         mutable: list[int] = []
-        key: list[KeyColumn] = []
         with trio.move_on_after(self._patience):
             for pause in delays(*_RETRY_DELAYS):
                 try:
                     async with self._trial() as state:
                         mutable = await state.run("describe", None, self._into.mutable_columns)
-                        if self._upsert is not None:
-                            key = await state.run("describe", None, self._upsert.find_key)
-                        await self._send(state, [], 1)
-                    return mutable, key
+                        if self.upsert is not None:
+                            await state.run("describe", None, self.upsert.find_target)
+                        await self._send(state, [], row_by_row=False)
+                    return mutable
                 except _TIMEOUTS as error:
                     problem = f"no further ({describe(error)})"
                 except asyncpg.ReadOnlySQLTransactionError as error:
                     if not is_retryable(error):
                         raise
-                    return mutable, key  # the batches will wait until the server takes writes
+                    return mutable  # the batches will wait until the server takes writes
                 await trio.sleep(pause)
         raise ConnectError(f"an empty COPY into {self.table} got {problem}", retryable=True)
 
-    async def write(self, rows: list[Row]) -> None:
-        """Returns once the rows are committed."""
+    async def write(self, rows: list[Row]) -> bool:
+        """Returns once the rows are committed, or gives False if `most_rows` is now fewer."""
         pauses, patience = delays(*_RETRY_DELAYS), self._patience
-        timeouts, at_once = 0, len(rows)
+        timeouts = 0
+        row_by_row = self.upsert is not None and self.upsert.target.row_by_row
+        if row_by_row and not self._fits_row_by_row(rows):
+            return False
         while True:
             state = TransactionState(self.supervisor, self._options, background=True)
             try:
                 with trio.CancelScope() as attempt:
                     async with state:
                         attempt.relative_deadline = patience
-                        await self._send(state, rows, at_once)
+                        await self._send(state, rows, row_by_row=row_by_row)
                     self.setback = None
-                    return
+                    return True
                 self.setback = _no_answer(patience)
                 patience *= 2  # so that a server that is merely slow gets through in the end
             except BadRow as bad:
                 self.bad_rows[bad.error] = rows[bad.position]
                 raise bad.error from bad.error.__cause__
             except Exception as error:
-                repeats = isinstance(error, asyncpg.CardinalityViolationError)
-                if repeats and self._upsert and at_once > 1:
-                    at_once = max(1, at_once // 8)  # two keys are equal to the server only
-                    continue
+                is_final = not (isinstance(error, _TIMEOUTS) or is_retryable(error))
+                if self.upsert and is_final and not row_by_row:
+                    # One statement cannot update a row twice, and its checks and policies do not
+                    # see its own rows. So the rows may yet pass one at a time.
+                    repeats = isinstance(error, asyncpg.CardinalityViolationError)
+                    if repeats and not self._fits_row_by_row(rows):
+                        return False
+                    if repeats or (self.upsert.target.in_order and _is_about_a_row(error)):
+                        row_by_row = True
+                        continue
                 self.setback = describe(error)
                 timeouts += isinstance(error, asyncpg.QueryCanceledError)
                 if timeouts == _MOST_TIMEOUTS:
                     raise
-                if not (isinstance(error, _TIMEOUTS) or is_retryable(error)):
-                    await self._find_bad_row(rows, at_once, error)
+                if is_final:
+                    await self._find_bad_row(rows, error, row_by_row=row_by_row)
                     raise
             self._log.warn("%s: a batch failed, and will be sent again: %s", self.setback)
             await trio.sleep(next(pauses))
             self.retries += 1
 
-    async def _send(self, state: TransactionState, rows: list[Row], at_once: int) -> None:
-        if self._upsert is None:
+    def _fits_row_by_row(self, rows: list[Row]) -> bool:
+        """Also limits later batches, which are likely to go the same way."""
+        self.most_rows = _MOST_SINGLE_ROWS
+        return len(rows) <= self.most_rows
+
+    async def _send(self, state: TransactionState, rows: list[Row], *, row_by_row: bool) -> None:
+        if self.upsert is None:
             await state.run("copy", None, self._into.write_again, rows)
         else:
-            await state.run("upsert", None, self._upsert.write, rows, at_once)
+            write = functools.partial(self.upsert.write, row_by_row=row_by_row)
+            await state.run("upsert", None, write, rows)
 
     @contextlib.asynccontextmanager
     async def _trial(self) -> AsyncIterator[TransactionState]:
@@ -117,7 +137,7 @@ class Writer:
                 yield state
                 raise _TriedOut
 
-    async def _find_bad_row(self, rows: list[Row], at_once: int, error: Exception) -> None:
+    async def _find_bad_row(self, rows: list[Row], error: Exception, *, row_by_row: bool) -> None:
         """COPY mostly names the line. Otherwise, find the fewest first rows that fail so."""
         if not isinstance(error, asyncpg.PostgresError):
             return
@@ -126,7 +146,7 @@ class Writer:
             if int(line[1]) <= len(rows):
                 self.bad_rows[error] = rows[int(line[1]) - 1]
             return
-        if not error.sqlstate.startswith(_ABOUT_A_ROW):
+        if not _is_about_a_row(error):
             return
         passing, failing = -1, len(rows) + 1  # neither end is known: it may not be a row's fault
         with trio.move_on_after(self.supervisor.limits.grace):
@@ -134,7 +154,7 @@ class Writer:
                 count = (passing + failing) // 2
                 try:
                     async with self._trial() as state:
-                        await self._send(state, rows[:count], at_once)
+                        await self._send(state, rows[:count], row_by_row=row_by_row)
                     passing = count
                 except Exception as other:
                     if other.args != error.args:
@@ -146,6 +166,10 @@ class Writer:
 
 class _TriedOut(Exception):
     pass
+
+
+def _is_about_a_row(error: Exception) -> bool:
+    return isinstance(error, asyncpg.PostgresError) and error.sqlstate.startswith(_ABOUT_A_ROW)
 
 
 def _no_answer(seconds: float) -> str:

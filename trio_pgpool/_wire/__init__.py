@@ -33,4 +33,5 @@ from .server_info import (
 )
 from .session import Session
 from .transport import Poller, Route
-from .upsert import KeyColumn, Upsert
+from .upsert import Upsert
+from .upsert_target import KeyColumn

@@ -173,12 +173,23 @@ class ArraysEncoder(_Encoder):
         ]
         state_for = functools.cache(lambda oid: codec.state_for_rows([oid] * _AT_ONCE))
         self._elements = []  # for each array, its elements' type and asyncpg's codecs for them
-        for at, oid in enumerate(self._count_timestamps(converters)):
+        oids = self._count_timestamps(converters)
+        for at in range(len(oids)):
             element = self._oids[at]
             if self.as_text[at]:
-                element, oid, converters[at] = _TEXT, _CSTRING, converters[at].as_text()
-            self._elements.append((element, state_for(oid)))
-        self._coder = Coder(None, converters, self._places)
+                element, oids[at], converters[at] = _TEXT, _CSTRING, converters[at].as_text()
+            self._elements.append((element, state_for(oids[at])))
+        self._coder = Coder(codec.state_for_rows(oids), converters, self._places)
+
+    def encode_each(self, rows: list[Row]) -> list[bytes]:
+        """The arguments of a Bind for each row, with no arrays. A COPY's row is laid out alike."""
+        encode, state = self._codec.encode_copy, self._coder.state
+        try:
+            converted = zip(*self._converted_columns(rows), strict=True)
+            return [bytes(encode(state, [row])) for row in converted]
+        except Exception:
+            self._blame_any(rows)
+            raise
 
     def _encode_all(self, rows: list[Row]) -> bytes:
         columns = self._converted_columns(rows) or [()] * len(self.columns)
