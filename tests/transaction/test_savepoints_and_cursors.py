@@ -184,3 +184,23 @@ async def test_a_cursor_closed_in_a_failing_savepoint_is_closed(pool):
             async with tx.savepoint(), contextlib.aclosing(cursor):
                 await tx.execute("select 1 / 0")
         assert await tx.execute("truncate items") == "TRUNCATE TABLE"
+
+
+@pytest.mark.parametrize("name", ["a", '"A b"'])
+async def test_a_rollback_in_sql_that_undoes_another_tasks_write_aborts(pool, name):
+    with pytest.raises(TransactionAborted, match="another task"):
+        async with pool.transaction() as tx:
+            await tx.execute(f"savepoint {name}")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(tx.execute, "insert into items values (1)")
+            await tx.execute("savepoint b; insert into items values (2)")
+            await tx.execute(f"rollback to savepoint {name}")
+    async with pool.transaction() as tx:
+        await tx.execute(f"savepoint {name}")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(tx.execute, "insert into items values (3)")
+        await tx.execute(f"savepoint {name}; insert into items values (4)")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(tx.fetch, "select * from items")
+        await tx.execute(f"rollback to {name}")
+    assert await stored(pool) == [3]

@@ -308,14 +308,11 @@ async def test_an_autocommit_script_that_leaves_a_transaction_open_is_rolled_bac
     assert (await stored(pool), proxy.logins) == ([], 1)
 
 
-async def test_autocommit_applies_settings_directly_and_refuses_them_behind_a_pooler(pool, route):
+async def test_autocommit_applies_settings(pool):
     insert = "insert into items values (1, current_setting('app.x') || current_user)"
     options = {"autocommit": True, "settings": {"app.x": "by "}, "role": "member"}
-    if route == "pgbouncer":
-        with pytest.raises(ValueError, match="behind a pooler"):
-            await pool.execute(insert, **options)
-        assert await stored(pool) == []
-        return
+    assert await pool.execute("vacuum items", **options) == "VACUUM"
+    assert await pool.fetchval("select current_user || $1", "!", **options) == "member!"
     with pytest.raises(asyncpg.InvalidParameterValueError):
         await pool.execute(insert, **options | {"role": "nobody"})
     await pool.execute(insert, **options)

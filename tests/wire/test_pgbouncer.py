@@ -127,7 +127,7 @@ async def test_the_reset_keeps_what_this_client_asked_for(bouncer, pg_server, ro
     async with open_pool(dsn, size=1) as pool:
         for _ in range(3):
             assert await pool.fetchrow(read, "é") == ("é", 1, "Asia/Tokyo", "German, DMY", "ours")
-            await pool.execute("set timezone = 'UTC'; set application_name = 'other'")
+            await pool.execute("set timezone = 'UTC'; set application_name = 'other'; select")
 
 
 async def test_the_pooler_option_overrides_detection(pg_dsn):
@@ -144,7 +144,7 @@ async def test_a_reset_garbles_no_setting_in_a_latin1_database(bouncer, pg_serve
 
 async def test_the_reset_after_prepare_also_keeps_what_this_client_asked_for(narrow_dsn):
     async with open_pool(narrow_dsn + "?TimeZone=Asia/Tokyo", size=1) as pool:
-        await pool.execute("prepare mine as select")
+        await pool.execute("prepare mine as select; execute mine")
         assert await pool.fetchval("show timezone") == "Asia/Tokyo"
 
 
@@ -257,8 +257,8 @@ async def test_a_connection_strings_settings_reach_each_transaction_and_no_other
             assert await bystander_sees() == before
         own = {"settings": {"App.Tenant": "c"}, "role": "postgres"}
         assert await a.fetchval(SHOWN, **own) == "postgres c of_a iso_8601 Japan"
-        with pytest.raises(ValueError, match="connection string"):
-            await a.execute("select", autocommit=True)
+        assert await a.fetchval(SHOWN, autocommit=True) == "member a of_a iso_8601 Japan"
+        assert await bystander_sees() == before
     assert not caplog.text
 
 
@@ -295,10 +295,21 @@ async def test_sql_cannot_reset_away_a_connection_strings_settings(lenient_dsn):
             assert await tx.fetch("select secret from secrets") == [("of b",)]
 
 
-async def test_pooler_false_puts_no_setting_on_a_shared_session(narrow_dsn):
-    async with open_pool(narrow_dsn, size=1, pooler=False) as pool:
-        with pytest.raises(ValueError, match="other clients"):
-            await pool.execute("select", autocommit=True, role="member")
+@pytest.mark.parametrize("sql", ["vacuum items", "select 1 / 0", "select; select 1 / 0"])
+async def test_the_settings_of_an_autocommit_call_reach_no_other_client(narrow_dsn, sql):
+    async def call():
+        for _ in range(30):
+            with contextlib.suppress(asyncpg.DivisionByZeroError):
+                await ours.execute(sql, autocommit=True, role="member", settings={"app.x": "x"})
+        nursery.cancel_scope.cancel()
+
+    shown = "select current_user || coalesce(current_setting('app.x', true), '')"
+    async with open_pool(narrow_dsn, size=1) as ours, open_pool(narrow_dsn, size=1) as other:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call)
+            while True:
+                assert await other.fetchval(shown) == "postgres"
+        assert ours.statistics().logins == 1
 
 
 async def test_a_login_needs_no_right_to_read_pg_settings(bouncer, pg_dsn, admin):

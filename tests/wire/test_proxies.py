@@ -132,6 +132,8 @@ async def test_autocommit_leaves_no_state_on_a_session_that_may_be_freed(pg_dsn)
                 await pool.execute(f"{sql}; select 1", autocommit=True)
         script = "begin; set local role member; update items set id = 1; commit"
         assert await pool.execute(script, autocommit=True) == "COMMIT"
+        with pytest.raises(ValueError, match="may lend"):
+            await pool.execute("select", autocommit=True, role="member")
 
 
 async def test_an_advisory_lock_is_held_until_commit_behind_a_pooler_that_frees(pg_dsn, admin):
@@ -306,7 +308,7 @@ async def test_an_unknown_pooler_gets_nothing_that_pgdog_mishandles(logged_serve
         open_fault_proxy(logged_server.dsn, imitate="pooler") as proxy,
         open_pool(proxy.dsn, size=1) as pool,
     ):
-        await pool.execute("create temp table litter ()")
+        await pool.execute("create temp table litter (); table litter")
         assert await pool.fetchval("select count(*) from pg_class where relname = 'litter'") == 0
     log = logged_server.log_path.read_text()
     assert not re.search(r"statement: .*;|(statement|<unnamed>): (UNLISTEN|DISCARD)", log)

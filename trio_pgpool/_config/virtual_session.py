@@ -24,5 +24,9 @@ class VirtualSession:
     lost_tables: set[str] = field(default_factory=set)
     lost_settings: bool = False  # a connection broke before it could tell what SET had left
 
+    @property
+    def has_lost_state(self) -> bool:
+        return bool(self.lost_locks or self.lost_tables or self.lost_settings)
+
     def copy(self) -> VirtualSession:
         return VirtualSession(self.json_loads, self.settings.copy())

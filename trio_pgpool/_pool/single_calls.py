@@ -113,7 +113,7 @@ class SingleCalls(SingleCopies):
     ) -> Any:
         """:meth:`Transaction.fetchrow` as a transaction of its own."""
         if autocommit is not False:
-            rows, _ = await self._autocommit(
+            rows, _, _ = await self._autocommit(
                 "fetchrow", sql, args, autocommit, options, record_class, into
             )
         else:
@@ -134,7 +134,7 @@ class SingleCalls(SingleCopies):
     ) -> Any:
         """:meth:`Transaction.fetchval` as a transaction of its own."""
         if autocommit is not False:
-            rows, _ = await self._autocommit("fetchval", sql, args, autocommit, options)
+            rows, _, _ = await self._autocommit("fetchval", sql, args, autocommit, options)
             return rows[0][column] if rows else None
         async with self._single_call(options) as state:
             rows, _ = await calls.fetch_rows(state, "fetchval", sql, args, 1)
@@ -153,7 +153,7 @@ class SingleCalls(SingleCopies):
         ``autocommit=True`` runs what a transaction block forbids, such as ``VACUUM``, a procedure
         that commits, or a script with its own BEGIN and COMMIT. It has no COMMIT to hold back, so
         a cancelled call may have taken effect. Of the options it takes only ``queue_key``,
-        ``settings`` and ``role``, and behind a pooler neither of the last two.
+        ``settings`` and ``role``.
         """
         if autocommit is not False:
             return (await self._autocommit("execute", sql, args, autocommit, options))[1]
@@ -213,9 +213,7 @@ class SingleCalls(SingleCopies):
     async def _run_batch(
         self, begin: BeginOptions, statements: list[Statement], background: bool
     ) -> list[Result]:
-        async with TransactionState(
-            self._supervisor, begin, None, background, len(statements) == 1
-        ) as state:
+        async with TransactionState(self._supervisor, begin, None, background, True) as state:
             return await calls.batch(state, statements, is_last=True)
 
     async def _autocommit(
@@ -227,7 +225,7 @@ class SingleCalls(SingleCopies):
         options: TransactionOptions,
         record_class: type | None = None,
         into: Callable[..., Any] | None = None,
-    ) -> tuple[list[Any], str]:
+    ) -> Result:
         check_flag("autocommit", flag)
         if into is not None:
             check_into(into)
@@ -236,8 +234,16 @@ class SingleCalls(SingleCopies):
             if value and name not in _WITHOUT_A_TRANSACTION:
                 raise ValueError(f"{name} needs a transaction, which autocommit=True forgoes")
         async with state:
-            rows, tag = await state.run(
+            rows, tag, columns = await state.run(
                 method, text, wire.autocommit, text, values, method != "execute", record_class
             )
         rows = rows if method == "fetch" else rows[:1]
-        return (rows if into is None else await convert(rows, into)), tag
+        result = Result(rows if into is None else await convert(rows, into), tag, [])
+        result.columns = columns
+        return result
+
+    async def _autocommit_result(
+        self, statement: Statement, /, **options: Unpack[TransactionOptions]
+    ) -> Result:
+        """For trio_pgpool.sqlalchemy, which needs the status and the columns too."""
+        return await self._autocommit("fetch", statement.sql, statement.args, True, options)

@@ -13,4 +13,5 @@ from .traits import (
     count_schemas,
     last_part,
     shapes_plans,
+    split_script,
 )

@@ -5,12 +5,14 @@ and by then the rest of a script has run. This guards against accidents, not hos
 """
 
 import functools
+import itertools
 import re
 from dataclasses import dataclass, field
 
 from .._steps import BYTES_PER_STEP, ITEMS_PER_STEP, Steps
 from .bodies import NO_EFFECT, Effect, as_name, body_effects
 from .lexer import tokens
+from .session_settings import set_config_name
 
 # Settings that change what a text means when it is parsed: its names, and its literals.
 NAMING_SETTINGS = frozenset({"role", "search_path", "session_authorization"})
@@ -34,6 +36,15 @@ _SESSION_LOCKS = frozenset(
     f"pg_{tries}advisory_lock{shared}" for tries in ("", "try_") for shared in ("", "_shared")
 )
 _UNLOCKS = frozenset(f"pg_advisory_unlock{kind}" for kind in ("", "_all", "_shared"))
+_TEMPORARY = frozenset({"temp", "temporary"})
+# A query that has no other names than these and its aliases does nothing but call them.
+_STATE_FUNCTIONS = frozenset({"set_config", "setseed"})
+_BESIDE_STATE_FUNCTIONS = frozenset(
+    {"select", "pg_catalog", "as", "cast", "true", "false", "null", "text", "varchar", "bool"}
+    | {"boolean", "float8"}
+)
+# The first word of SET's special forms, and the setting that each changes.
+_SET_FORMS = {"authorization": "session_authorization", "schema": "search_path", "time": "timezone"}
 _PARSE_SETTINGS = NAMING_SETTINGS | LITERAL_SETTINGS
 _RESHAPING_TARGETS = _PARSE_SETTINGS | {"all", "authorization", "names", "schema", "time", "xml"}
 _WITHOUT_SNAPSHOT = frozenset(
@@ -61,12 +72,23 @@ class SqlTraits:
     keeps_plan: bool = True
     is_read: bool = False  # one query, with no clause that writes or locks rows
     is_atomic: bool = False  # one statement that cannot commit a part of its work
+    # It has a parameter in ON CONFLICT's target, which only a plan for one value can match to
+    # an index. After five runs of one parsed statement, the server tries a plan for any value.
+    needs_custom_plan: bool = False
     takes_session_lock: bool = False  # is one statement that takes one, and keeps it
+    unlocks: int = 0  # how many session locks it releases, if the text tells
+    makes_temporary: bool = False
+    # The first command of a text that does nothing but leave state for later transactions.
+    only_sets_state: str | None = None
     leaves_state: bool = False  # on its session, once its transaction has ended
     has_parameters: bool = False  # outside the definition of a routine or a statement
     names: set[str] = field(default_factory=set)  # all that could name something
     # What it returns to the default: the last part of each name, or "all".
     resets: set[str] = field(default_factory=set)
+    # For each setting that it changes for the session: was its last command a SET, or a RESET?
+    session_settings: dict[str, bool] = field(default_factory=dict)
+    savepoints: list[tuple[str, str]] = field(default_factory=list)  # each command, with its name
+    ends: list[int] = field(default_factory=list)  # where each statement ends
 
 
 def shapes_plans(setting: str) -> bool:
@@ -89,6 +111,19 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
     words: list[str] = []  # of the current statement, in lower case; of a long one, both ends
     depth, next_pause = 0, BYTES_PER_STEP
     in_body = False  # of a BEGIN ATOMIC routine, whose semicolons do not end its CREATE
+    in_conflict_target = False
+    calls: set[str] = set()  # the current statement's names, less its aliases
+    state_commands: list[str | None] = []
+    last_name = ""  # as the server reads it, where `words` has lost the case of a quoted one
+
+    def end_statement(end: int) -> None:
+        if words:
+            _note_statement(words, last_name, traits)
+            state_commands.append(_state_command(words, calls))
+            traits.ends.append(end)
+        words.clear()
+        calls.clear()
+
     for count, (kind, start, end) in enumerate(tokens(sql, standard_strings), 1):
         if not count % ITEMS_PER_STEP:
             del words[8:-8]
@@ -100,8 +135,7 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             words[-1] += "." + word  # the rest of a custom setting's name
             continue
         if word == ";" and depth <= 0 and not in_body:
-            _note_statement(words, traits)
-            words = []
+            end_statement(end)
             continue
         depth += (word == "(") - (word == ")")
         if word == "atomic" and words[-1:] == ["begin"] and not depth:
@@ -111,12 +145,31 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             in_body = words[-1] != ";" and words[-2:] != ["begin", "atomic"]
         words.append(word)
         if kind in ("word", "name"):
-            traits.names.add(as_name(word))
+            traits.names.add(name := as_name(word))
+            last_name = sql[start + 1 : end - 1] if kind == "name" else word
+            if words[-2:-1] != ["as"]:
+                calls.add(name)
+            traits.unlocks += name in _UNLOCKS
+            if word in ("conflict", "do"):
+                in_conflict_target = words[-2:] == ["on", "conflict"]
+        elif kind == "parameter":
+            traits.needs_custom_plan |= in_conflict_target
+        elif word == "(" and words[-2:-1] == ["set_config"] and words[0] not in _DDL:
+            if (setting := set_config_name(sql, start)) is not None:
+                traits.effects |= Effect.SETS_SESSION
+                traits.session_settings[setting] = True
+            else:
+                calls.add("local")  # the pool undoes nothing of it
         _note_word(words, kind, depth, traits)
         if end >= next_pause:  # a string can be a whole routine
             next_pause = end + BYTES_PER_STEP
             yield
-    _note_statement(words, traits)
+    end_statement(len(sql))
+    if state_commands and all(state_commands):
+        traits.only_sets_state = state_commands[0]
+    if not traits.names.isdisjoint(("pg_advisory_unlock_all", "from")):
+        traits.unlocks = 0
+    traits.keeps_plan &= not traits.needs_custom_plan
     traits.is_atomic &= traits.statements == 1
     traits.is_read &= traits.is_atomic and _NOT_IN_A_READ.isdisjoint(traits.names)
     if "setseed" in traits.names:
@@ -125,9 +178,39 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
     traits.leaves_state |= Effect.OUTLASTS_RESET in traits.effects or not (
         _SESSION_LOCKS.isdisjoint(traits.names) and "set_config" not in traits.names
     )
-    if traits.is_atomic and not _SESSION_LOCKS.isdisjoint(traits.names):
-        traits.takes_session_lock = _UNLOCKS.isdisjoint(traits.names)
+    if not _UNLOCKS.isdisjoint(traits.names):
+        traits.effects |= Effect.UNLOCKS_SESSION
+    if not _SESSION_LOCKS.isdisjoint(traits.names):
+        traits.effects |= Effect.LOCKS_SESSION
+        traits.takes_session_lock = traits.is_atomic and _UNLOCKS.isdisjoint(traits.names)
     return traits
+
+
+def split_script(sql: str) -> Steps[list[str]]:
+    """Its statements, each with its semicolon and the comments in front of it."""
+    if ";" not in sql:
+        return [sql]
+    ends = (yield from classify(sql)).ends
+    if len(ends) <= 1:
+        return [sql]
+    return [sql[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def _state_command(words: list[str], names: set[str]) -> str | None:
+    """What to call a statement whose only effect is state that the reset undoes, if it is one."""
+    command, *rest = words[:5]
+    if command == "set" and rest[:1] not in (["local"], ["transaction"], ["constraints"]):
+        return "SET"
+    if command in ("listen", "prepare") or (command == "declare" and "hold" in names):
+        return command.upper()
+    if _makes_temporary(words) and ("as" not in names or _WRITES.isdisjoint(names)):
+        return "CREATE TEMPORARY"
+    functions = names - _BESIDE_STATE_FUNCTIONS
+    return min(functions) if functions and functions <= _STATE_FUNCTIONS else None
+
+
+def _makes_temporary(words: list[str]) -> bool:
+    return words[0] == "create" and not _TEMPORARY.isdisjoint(words[1:4])
 
 
 def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> None:
@@ -148,15 +231,15 @@ def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> No
     elif word == "into":
         if command in _READS and words[-2] not in _WRITES:
             traits.effects |= Effect.RESHAPES  # it makes a table
+    elif word in _TEMPORARY:
+        traits.makes_temporary |= command in _READS and words[-2] == "into"
     elif word in ("stdin", "stdout"):
         traits.streams |= command == "copy" and not depth and words[-2] in ("from", "to")
     elif word in _ACCESS_WORDS:
         traits.changes_access |= command in _SETTING_COMMANDS
 
 
-def _note_statement(words: list[str], traits: SqlTraits) -> None:
-    if not words:
-        return
+def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None:
     command, *rest = words[:4]
     to_savepoint = command == "rollback" and "to" in rest[:2]
     if not traits.statements:
@@ -167,6 +250,9 @@ def _note_statement(words: list[str], traits: SqlTraits) -> None:
         traits.is_read = command in _READS
         traits.is_atomic = command in _READS or command in _WRITES
     traits.statements += 1
+    if to_savepoint or command in ("savepoint", "release"):
+        traits.savepoints.append((command, last_name))
+    traits.makes_temporary |= _makes_temporary(words)
     if command in ("commit", "end", "abort", "rollback") and not to_savepoint:
         traits.ending = traits.ending or command.upper()
     elif words[:2] == ["prepare", "transaction"] and words[2:3] not in (["as"], ["("]):
@@ -176,16 +262,21 @@ def _note_statement(words: list[str], traits: SqlTraits) -> None:
     traits.opens_transaction |= command in ("begin", "start")
     if command in _DDL or command in ("discard", "do"):
         traits.effects |= Effect.RESHAPES
-    if command in _DDL and {"temp", "temporary"}.isdisjoint(rest):
+    if command in _DDL and _TEMPORARY.isdisjoint(rest):
         traits.effects |= Effect.CHANGES_SCHEMA
     traits.leaves_state |= (
         command in ("declare", "listen")
         or (command == "set" and rest[:1] not in (["local"], ["transaction"], ["constraints"]))
-        or (command == "create" and not {"temp", "temporary"}.isdisjoint(rest))
+        or _makes_temporary(words)
     )
     if command in ("set", "reset"):
         target = [word.strip('"') for word in rest if word not in ("local", "session")]
-        _note_setting("".join(target[:1]), traits)
+        _note_setting(setting := "".join(target[:1]), traits)
+        if rest[:1] not in (["local"], ["transaction"], ["constraints"]):
+            traits.effects |= Effect.SETS_SESSION
+            setting = _SET_FORMS.get(setting, setting.replace('"', ""))
+            traits.session_settings.pop(setting, None)  # which keeps them in their order
+            traits.session_settings[setting] = command == "set" and words[-1] != "default"
     if command == "reset" or (command == "set" and words[-1] == "default"):
         name = next(word for word in reversed(words) if word not in ("default", "to"))
         name = last_part(name).strip('"')

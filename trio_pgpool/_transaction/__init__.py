@@ -1,5 +1,6 @@
 """What users hold: a transaction, with its savepoints, cursors, batches and COPY."""
 
+from .._config import VirtualSession
 from . import calls
 from .batch import Result, Statement, check_statements
 from .copy import column_names, destination

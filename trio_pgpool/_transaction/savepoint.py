@@ -4,7 +4,8 @@ import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
 from .. import _wire as wire
-from .state import OpenSavepoint, TransactionState, inside
+from .open_savepoints import OpenSavepoint, OpenSavepoints
+from .state import TransactionState
 
 
 class Savepoint:
@@ -22,10 +23,8 @@ class Savepoint:
         except trio.Cancelled:
             state.abort_cause = None  # none of its block has run
             raise
-        savepoint = OpenSavepoint(name)
-        inside.set((*(outer for outer in inside.get() if outer.is_open), savepoint))
-        state.savepoints += (savepoint,)
-        self._entered.append(savepoint)
+        self._open = state.savepoints = state.savepoints or OpenSavepoints()
+        self._entered.append(self._open.enter(name, state.joined))
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -36,29 +35,30 @@ class Savepoint:
         try:
             await checkpoint()
             state.check_usable()
-            if state.savepoints[-1:] != (savepoint,):
+            if self._open.innermost_block() is not savepoint:
                 raise RuntimeError("savepoints must be left in the reverse order of entry")
         except BaseException as problem:
             await self._undo(savepoint, problem)
             raise
-        state.savepoints = state.savepoints[:-1]
+        self._open.leave(savepoint)
         return wire.release_savepoint(state.checkout.session, savepoint.name)
 
     async def _undo(self, savepoint: OpenSavepoint, error: BaseException) -> None:
         state, session = self._state, self._state.checkout.session
         if not state.is_open:
             return
-        if state.busy or state.savepoints[-1:] != (savepoint,):
+        if state.busy or self._open.innermost_block() is not savepoint:
             # Rolling back would undo another task's work behind its back.
             state.abort_cause = state.abort_cause or error
             session.abort("tasks used the transaction's savepoints at once", error)
             return
-        state.savepoints = state.savepoints[:-1]
-        state.abort_cause = None  # if the session has broken, the next call says so
-        if savepoint.outsiders - {trio.lowlevel.current_task()}:
-            state.abort_cause = RuntimeError(
-                "a savepoint's rollback also undid the work of a task from outside its block"
-            )
+        self._open.leave(savepoint)
+        if savepoint.has_only_others_writes and state.abort_cause is None:
+            # There is nothing of the session's own to undo, so the others keep their work.
+            wire.release_savepoint(session, savepoint.name)
+            return
+        # If the session has broken, the next call says so.
+        state.abort_cause = savepoint.lost_work()
         if session.state != "broken":
             wire.undo_savepoint(session, savepoint.name)
             state.checkout.request_cleanup()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from traceback import clear_frames
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,16 +13,13 @@ import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .. import _wire as wire
-from .._config import BeginOptions
+from .._config import BeginOptions, VirtualSession
 from .._errors import STALE_STATEMENT, ConnectionLost, TransactionAborted, describe, is_retryable
 from .._supervisor import Checkout, Supervisor, TransactionObserver
+from .open_savepoints import OpenSavepoints
 from .refused_write import explain_read_only
 
 T = TypeVar("T")
-
-
-# The savepoints in whose blocks the current task is, or was started.
-inside: ContextVar[tuple[OpenSavepoint, ...]] = ContextVar("trio_pgpool savepoints", default=())
 
 
 class _Unobserved:
@@ -40,18 +36,11 @@ class _Unobserved:
 _UNOBSERVED = _Unobserved()
 
 
-@dataclass(eq=False)
-class OpenSavepoint:
-    name: str
-    is_open: bool = True
-    # Tasks from outside its block that have used the transaction since it was made.
-    outsiders: set[trio.lowlevel.Task] = field(default_factory=set)
-
-
 class TransactionState:
     """What stands behind a `Transaction`. It holds no cancel scope and no nursery."""
 
     checkout: Checkout
+    joined: VirtualSession | None = None  # see `JoinedState`
     _names = 0
 
     def __init__(
@@ -72,7 +61,7 @@ class TransactionState:
         self.is_open = False
         self.busy = False  # a task is in one of its calls
         self.abort_cause: BaseException | None = None  # why it may no longer commit
-        self.savepoints: tuple[OpenSavepoint, ...] = ()
+        self.savepoints: OpenSavepoints | None = None  # until the first is made
 
     @enable_ki_protection
     async def __aenter__(self) -> TransactionState:
@@ -103,27 +92,28 @@ class TransactionState:
         *args: Any,
         replay: bool = False,
         sets: int | None = None,
+        joined: VirtualSession | None = None,
     ) -> T:
         """One call of the user's: `step(session, *args)`.
 
         `method`, `sql` and the number of argument `sets` are for telemetry.
         With `replay`, the step uses up nothing of the user's. So if it is the transaction's first,
         and a statement in it turns out stale, it is rolled back and taken again.
+        `joined` is the virtual session that makes the call, if it has only joined the transaction.
         """
         if self.busy or self.abort_cause is not None or not self.is_open:
             await self._admit_rollback(sql if method == "execute" else None)
         checkout = self.checkout
         session = checkout.session
-        executions = session.executions
+        executions, writes = session.executions, session.current.writes
         self.busy = True
         try:
             await checkpoint_if_cancelled()
             if checkout.needs_cleanup:
                 await checkout.cleaned_up()
             session.check_usable()
-            for savepoint in self.savepoints:
-                if savepoint not in inside.get():
-                    savepoint.outsiders.add(trio.lowlevel.current_task())
+            if joined is not None:
+                session.codec.json_loads = joined.json_loads
             replays = 2 if replay and not executions else 0
             with self._observer.statement(method, sql, sets) if self._observer else _UNOBSERVED:
                 while True:
@@ -135,12 +125,30 @@ class TransactionState:
                             raise
                         replays -= 1
         except BaseException as error:
+            self._note_call(session, writes, joined, has_run=session.executions != executions)
             await self._failed(error, ran=session.executions != executions)
             raise
         finally:
             self.busy = False
         self.abort_cause = None  # if there was one, this call was a ROLLBACK TO
+        if self.savepoints or session.current.savepoint_commands or joined:
+            self._note_call(session, writes, joined, has_run=True)
         return result
+
+    def _note_call(
+        self, session: wire.Session, writes: int, joined: VirtualSession | None, *, has_run: bool
+    ) -> None:
+        """Keep track of whose work each savepoint's rollback would undo."""
+        if not self.is_open:
+            return
+        current = session.current
+        commands, current.savepoint_commands = current.savepoint_commands, ()
+        if joined is not None:
+            session.codec.json_loads = None
+        if has_run and (commands or self.savepoints):
+            self.savepoints = self.savepoints or OpenSavepoints()
+            lost = self.savepoints.note_call(joined, commands, wrote=current.writes != writes)
+            self.abort_cause = self.abort_cause or lost
 
     async def _admit_rollback(self, sql: str | None) -> None:
         """An aborted transaction takes only a ROLLBACK TO."""
@@ -211,7 +219,7 @@ class TransactionState:
                 await checkpoint_if_cancelled()
                 if self.abort_cause is not None:
                     raise _aborted(self.abort_cause)
-                if self.savepoints:
+                if self.savepoints and self.savepoints.innermost_block():
                     raise RuntimeError(
                         "a savepoint was still open, so the transaction is rolled back. Leave each "
                         "tx.savepoint(), and close each Session(within=tx), inside its block"
@@ -240,6 +248,20 @@ class TransactionState:
         if isinstance(error, Exception) and not self.checkout.session.is_running:
             with contextlib.suppress(trio.Cancelled):
                 await self.checkout.cleaned_up()
+
+
+class JoinedState:
+    """Stands for a `TransactionState`, and tells it which virtual session makes each call."""
+
+    def __init__(self, state: TransactionState, joined: VirtualSession) -> None:
+        vars(self).update(_state=state, joined=joined)
+        vars(self).update(run=functools.partial(state.run, joined=joined))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._state, name, value)
 
 
 def _aborted(cause: BaseException) -> TransactionAborted:

@@ -1,14 +1,15 @@
 """The handle that users hold."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 import asyncpg
 from trio.lowlevel import enable_ki_protection
 
-from .._config import BeginOptions, check_count, check_no_timeout
+from .._config import BeginOptions, VirtualSession, check_count, check_no_timeout
 from .._sql import Sql, resolve
 from .._steps import run_steps
 from .._supervisor import Supervisor
@@ -19,7 +20,7 @@ from .copy import CopyMethods
 from .cursor import Cursor
 from .into import check_into
 from .savepoint import Savepoint
-from .state import TransactionState
+from .state import JoinedState, TransactionState
 
 T = TypeVar("T")
 
@@ -59,6 +60,12 @@ class Transaction(CopyMethods):
         """For trio_pgpool.sqlalchemy's finalizers, in any thread: a rollback is on its way."""
         if self._state.is_open:
             self._state.checkout.dropped = True
+
+    def _for_session(self, virtual: VirtualSession) -> "Transaction":
+        """For trio_pgpool.sqlalchemy's `within=`: a view whose calls count as that session's."""
+        view = copy.copy(self)
+        view._state = cast(TransactionState, JoinedState(self._state, virtual))
+        return view
 
     @property
     def notices(self) -> list[asyncpg.PostgresLogMessage]:

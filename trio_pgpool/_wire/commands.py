@@ -141,7 +141,12 @@ class Commands:
         return reset + extra + self._run(["COMMIT"]) + SYNC
 
     def unusual_reset(
-        self, watched_schema: str, extra: bytes, full: bool, autocommit: bool
+        self,
+        watched_schema: str,
+        extra: bytes,
+        full: bool,
+        autocommit: bool,
+        questions: bytes = b"",
     ) -> bytes:
         """`full` is for after the user's own PREPARE or `setseed`: our names may be gone or taken.
 
@@ -150,7 +155,7 @@ class Commands:
         unnoticed.
         """
         run = functools.partial(self._run, watched_schema=watched_schema, by_name=not full)
-        start = run([_BEGIN]) + SYNC if autocommit else run(self._start)
+        start = run([_BEGIN]) + questions + SYNC if autocommit else run(self._start)
         reset = run(self._adapted([*self._tags, *(_forget_all() if full else ())]))
         return start + reset + extra + run(["COMMIT"]) + self._last + self.preparation * full + SYNC
 

@@ -4,7 +4,10 @@ from collections.abc import Hashable
 
 from .._config import BeginOptions
 from .._sql import LITERAL_SETTINGS, NO_EFFECT, Effect, SqlTraits, shapes_plans
+from .leftovers import Leftovers, refuse_lost_state, session_lock_refused, session_state_refused
 from .protocol import messages
+
+_LEAVE_STATE = Effect.LOCKS_SESSION | Effect.SETS_SESSION
 
 
 class CurrentTransaction:
@@ -14,6 +17,10 @@ class CurrentTransaction:
     outdates_session = False  # its DDL may have changed a type that a routine has copied
     access_changed = False  # its SQL may have switched between read-only and read-write
     watched_schema = ""  # the reset tells if one of this name has come onto the search path
+    is_batch = False  # a single call of several statements
+    leftovers: Leftovers | None = None
+    savepoint_commands: tuple[tuple[str, str], ...] = ()  # in the SQL of the current call
+    writes = 0  # how many of its statements may have written
     _closes = b""  # the deferred commands that outlast a savepoint's rollback
     _savepoint_to_undo: str | None = None
 
@@ -38,13 +45,23 @@ class CurrentTransaction:
         """The settings under which literals are read."""
         return tuple(item for item in self.context if item[0] in LITERAL_SETTINGS)
 
-    def note(self, traits: SqlTraits, reached: Effect) -> None:
+    def note(self, sql: str, traits: SqlTraits, reached: Effect) -> None:
         """SQL is about to run that has these traits, and reaches these effects by its names."""
-        if traits.takes_session_lock and self.is_single_call:
-            raise ValueError(
-                "a session's advisory lock would be gone when this call returns. Take "
-                "pg_advisory_xact_lock in `async with pool.transaction()`, or use open_lock"
-            )
+        virtual, effects = self.options.virtual, traits.effects | reached
+        if virtual is not None:
+            refuse_lost_state(virtual, traits, effects)
+        elif self.is_single_call and not self.is_batch:
+            if traits.takes_session_lock:
+                raise session_lock_refused()
+            if traits.only_sets_state and not (traits.makes_temporary and reached):
+                raise session_state_refused(traits.only_sets_state)
+        if (virtual or self.is_single_call) and (effects & _LEAVE_STATE or traits.makes_temporary):
+            self.leftovers = self.leftovers or Leftovers(self.options)
+            self.leftovers.note(sql, traits, effects)
+        if traits.savepoints:
+            self.savepoint_commands += tuple(traits.savepoints)
+        if traits.statements > len(traits.savepoints) and (effects or not traits.is_read):
+            self.writes += 1
         if Effect.SHADOWS in reached:
             self.discards_plans, reached = True, reached & ~Effect.SHADOWS
         if Effect.RESHAPES in traits.effects | reached and not self.reshaped:

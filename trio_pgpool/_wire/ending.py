@@ -11,9 +11,10 @@ from .._sql import Effect
 from . import commands, flights
 from .guard import note, refuse_parameters, refuse_streams, traits_of
 from .prepare import describe_statement
-from .protocol import PendingReply, messages
+from .protocol import Column, PendingReply, messages
 from .proxies import ON_PRIMARY
 from .results import split_results
+from .server_info import BEGIN
 from .session import Session
 from .types import decode
 
@@ -35,6 +36,9 @@ async def commit(session: Session, grace: float) -> None:
     session.report_migration()
     if (reply.status and reply.usual) or reply.tag == commands.COMMITTED:
         return
+    if (leftovers := session.current.leftovers) and reply.keep and commands.COMMITTED in reply.kept:
+        leftovers.refuse_useless_lock()
+        return
     try:
         _check_answered(session, reply, "COMMIT")
     except CommitUnknown as unknown:
@@ -47,19 +51,21 @@ async def commit(session: Session, grace: float) -> None:
 
 async def autocommit(
     session: Session, sql: str, args: Sequence[Any], with_rows: bool, record_class: type | None
-) -> tuple[list[Any], str]:
-    """Run SQL outside a transaction block, with the reset behind it. Gives its rows and tag."""
+) -> tuple[list[Any], str, tuple[Column, ...]]:
+    """Run SQL outside a transaction block, with the reset behind it. Gives rows, tag, columns."""
     traits = await traits_of(session, sql)
     refuse_streams(traits)
     if not args:
         refuse_parameters(traits)
-    note(session, traits)
-    options = session.current.options
-    if options.settings and session.baseline.shared:
+    note(session, sql, traits)
+    options, leftovers = session.current.options, session.current.leftovers
+    if leftovers is not None:
+        leftovers.note_arguments(args)
+    if options.settings and session.baseline.shared and not session.baseline.proxy.keeps_session:
         raise ValueError(
-            "autocommit=True cannot apply settings or a role behind a pooler, where they "
-            "could reach other clients; use a direct connection. The call, the pool or the "
-            f"connection string sets {', '.join(options.settings)}"
+            "autocommit=True cannot apply settings or a role behind this pooler, which may lend "
+            "the session out before it is reset; use a direct connection or PgBouncer. The call, "
+            f"the pool or the connection string sets {', '.join(options.settings)}"
         )
     if traits.leaves_state and session.commands.may_be_freed:
         raise ValueError(
@@ -80,14 +86,27 @@ async def autocommit(
         # for which ones the arguments are encoded, and converts them if it must.
         request = messages.describe(sql, "", statement.description.parameters)
         request += bytes(session.codec.encode(statement.coder, args)) + messages.SYNC
-    if statement or options.settings:
-        settings = session.opening.session_settings(options)
-        await session.ask(flights.before_autocommit(statement is not None, settings))
+    set_up = commands.ROLLBACK if statement else b""
+    if options.settings and session.baseline.shared:
+        # The open transaction keeps the pooler from lending the session out with our settings on
+        # it. No Sync follows its COMMIT, so the server skips the statement if that fails.
+        set_up += BEGIN
+        request = messages.command("COMMIT") + request
+    if set_up := set_up + session.opening.session_settings(options):
+        await session.ask(flights.preamble_alone(set_up))
+    if traits.opens_transaction:
+        request += commands.ROLLBACK
+    _, questions = _questions(session, committed=True)
     flight = flights.autocommit(
-        request, traits.opens_transaction, _unusual_reset(session, True), with_rows
+        request, _unusual_reset(session, True, questions), with_rows=with_rows
     )
-    reply = session.send(flight)
+    _, _, (reply, answers, _) = flight
+    if questions:
+        _collect_answers(session, answers, committed=True)
+    session.send(flight)
     await session.stream.wait(reply)
+    if questions:
+        await session.stream.wait(answers)
     session.report_migration()
     _check_answered(session, reply, "the statement")
     if reply.error:
@@ -95,14 +114,17 @@ async def autocommit(
         raise error if traits.is_atomic else forbid_retry(error, "a part of it may have committed")
     if reply.status != messages.IDLE:
         raise TransactionAborted("the script left a transaction open, which was rolled back")
+    if leftovers is not None and traits.is_read:
+        leftovers.refuse_useless_lock()
     if not (statement and with_rows):
-        return [], messages.read_tag(reply.tag)
+        return [], messages.read_tag(reply.tag), ()
     result = split_results(reply.kept, b"")[0]
     try:
         statement.confirm(result.described)
         if statement.has_records:
             await session.stream.settle()
-        return await decode(session, statement, result.pieces), messages.read_tag(reply.tag)
+        rows = await decode(session, statement, result.pieces)
+        return rows, messages.read_tag(reply.tag), statement.description.columns
     except Exception as error:
         forbid_retry(error, "the statement has committed, but its rows could not be read")
         raise
@@ -130,12 +152,40 @@ def _end(session: Session, commit: bool) -> PendingReply:
             end = ours.unusual_commit(True)
     else:
         reset, usual_reset = ours.reset(current.watched_schema), ours.usual_reset_reply
-    if not commit:
-        return session.send(flights.ending(ours.rollback, reset, b"", usual_reset))
-    return session.send(flights.ending(end, reset, ours.usual_commit_reply, usual_reset))
+    end, usual_end = (end, ours.usual_commit_reply) if commit else (ours.rollback, b"")
+    before, after = _questions(session, committed=commit)
+    if not after:
+        return session.send(flights.ending(end, reset, usual_end, usual_reset))
+    end = before + end.removesuffix(messages.SYNC) + after + messages.SYNC
+    flight = flights.ending(end, reset, b"", usual_reset)
+    _collect_answers(session, flight[2][0], committed=commit)
+    return session.send(flight)
 
 
-def _unusual_reset(session: Session, autocommit: bool) -> bytes:
+def _questions(session: Session, *, committed: bool) -> tuple[bytes, bytes]:
+    """Those about what the transaction leaves on its session, if anyone needs to know."""
+    leftovers, survey = session.current.leftovers, session.statements.schema.survey
+    if leftovers is None or session.has_ended:
+        return b"", b""
+    return leftovers.questions(committed=committed, routines_set=survey.custom_settings)
+
+
+def _collect_answers(session: Session, reply: PendingReply, *, committed: bool) -> None:
+    leftovers = session.current.leftovers
+    assert leftovers is not None
+
+    def take(reply: PendingReply) -> None:
+        if reply.status and not reply.error:
+            rows = b"".join(piece for piece in reply.kept if piece.startswith(b"D"))
+            leftovers.answered(messages.read_text_rows(rows), session.baseline.pooler_parameters)
+        else:
+            has_failed = reply.error and commands.COMMITTED not in reply.kept
+            leftovers.unanswered(committed=committed and not has_failed)
+
+    reply.keep, reply.kept, reply.on_settled = b"CD", [], take
+
+
+def _unusual_reset(session: Session, autocommit: bool, questions: bytes = b"") -> bytes:
     current, schema = session.current, session.statements.schema
     extra = session.commands.discard_plans if current.hides_plans else b""
     current.is_migrating = Effect.CHANGES_SCHEMA in current.effects and not session.has_ended
@@ -144,7 +194,9 @@ def _unusual_reset(session: Session, autocommit: bool) -> bytes:
         extra += commands.survey(session.check)
     if full := Effect.OUTLASTS_RESET in current.effects:
         session.statements.all_deallocated()
-    return session.commands.unusual_reset(current.watched_schema, extra, full, autocommit)
+    return session.commands.unusual_reset(
+        current.watched_schema, extra, full, autocommit, questions
+    )
 
 
 async def recover(session: Session) -> None:

@@ -145,13 +145,7 @@ def ending(end: bytes, reset: bytes, usual_outcome: bytes, usual_reset: bytes) -
     return end + reset, "end", (outcome, after)
 
 
-def before_autocommit(roll_back: bool, session_settings: bytes) -> Flight:
-    """Leave the transaction in which a statement was described, and set up the session."""
-    return preamble_alone(commands.ROLLBACK * roll_back + session_settings)
-
-
-def autocommit(request: bytes, may_stay_open: bool, reset: bytes, with_rows: bool) -> Flight:
+def autocommit(request: bytes, reset: bytes, *, with_rows: bool) -> Flight:
     """A request outside any transaction block, and behind it a reset that has two replies."""
     reply = walked_reply(keep=_DESCRIPTION + b"DN" if with_rows else b"", interruptible=True)
-    data = request + commands.ROLLBACK * may_stay_open + reset
-    return data, "end", (reply, walked_reply(), walked_reply(keep=b"ND"))
+    return request + reset, "end", (reply, walked_reply(), walked_reply(keep=b"ND"))

@@ -8,7 +8,7 @@ from .session import Session
 
 
 def standard_strings(session: Session) -> bool:
-    return session.codec.reported["standard_conforming_strings"] == "on"
+    return session.setting("standard_conforming_strings") == "on"
 
 
 async def traits_of(session: Session, sql: str) -> SqlTraits:
@@ -50,13 +50,13 @@ async def admit(session: Session, sql: str, *, streaming: bool = False) -> SqlTr
             )
     if not streaming:
         refuse_streams(traits)
-    note(session, traits)
+    note(session, sql, traits)
     return traits
 
 
-def note(session: Session, traits: SqlTraits) -> None:
+def note(session: Session, sql: str, traits: SqlTraits) -> None:
     current, schema = session.current, session.statements.schema
-    current.note(traits, schema.survey.effects_of(traits))
+    current.note(sql, traits, schema.survey.effects_of(traits))
     if schema.copied and not traits.names.isdisjoint(("alter", "drop")):
         # No survey sees a type that is rolled back, though a routine may have copied it meanwhile.
         current.outdates_session |= not schema.copied.tables.isdisjoint(traits.names)

@@ -1,7 +1,7 @@
 """The bytes of the commands that begin a transaction: BEGIN and the settings. No I/O."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .._config import BeginOptions, SchemaList
 from .._sql import LONGEST_NAME, quote_text
@@ -45,6 +45,7 @@ class Opening:
         # takes the snapshot, too early for LOCK TABLE or SET TRANSACTION. SET takes none.
         # A virtual session's settings are made for the session, so that after COMMIT they can be
         # compared with what its own SQL has left.
+        apply: Callable[[str, str], bytes]
         if before_snapshot or self.needs_set:
             apply = _set_local if options.virtual is None else _set_session
         else:

@@ -124,8 +124,14 @@ class Pipeline:
     def _queue(self, statement: Prepared, args: Sequence[Any]) -> None:
         session = self._session
         bound = session.codec.encode(statement.coder, args)
+        if (leftovers := session.current.leftovers) is not None:
+            leftovers.note_arguments(args)
         # The unnamed statement lasts only until the next Parse without a name.
-        is_ready = statement in self._rechecks and (statement.name or self._queued[-1] is statement)
+        is_ready = (
+            statement in self._rechecks
+            and (statement.name or self._queued[-1] is statement)
+            and not statement.traits.needs_custom_plan
+        )
         if not is_ready and (recheck := session.statements.recheck(statement, session.current)):
             self._parts.append(recheck)
             self._rechecks[statement] = recheck

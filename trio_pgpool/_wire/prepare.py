@@ -30,8 +30,11 @@ def remembered(session: Session, sql: str, record_class: type | None) -> Prepare
     statements.kept.move_to_end(key)
     if statement.survey is not schema.survey:
         statement.assess(schema.survey)
-    if not statement.is_plain:
-        current.note(statement.traits, statement.effects)
+    virtual = current.options.virtual
+    if not statement.is_plain or (virtual is not None and virtual.has_lost_state):
+        current.note(sql, statement.traits, statement.effects)
+    elif not statement.is_read:
+        current.writes += 1
     return statement
 
 

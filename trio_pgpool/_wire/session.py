@@ -68,7 +68,7 @@ class Session:
         self.stream = MessageStream(
             sock, tls, route, poller, replies, codec.fatal_error, self._broke
         )
-        codec.session_zone = self._zone
+        codec.session_zone = lambda: self.setting("TimeZone")
         codec.on_abort = lambda: self.abort("asyncpg gave up on the connection")
 
     def establish(self, baseline: Baseline) -> None:
@@ -155,6 +155,9 @@ class Session:
         """Get ready for a transaction. Nothing is sent yet."""
         if (baseline := self.baseline).settings:
             options = options.over(baseline.settings)
+        if (virtual := options.virtual) is not None and virtual.settings:
+            options = options.under(virtual.settings)
+        self.codec.json_loads = None if virtual is None else virtual.json_loads
         self.current = CurrentTransaction(options, is_single_call)
         self.executions, self.has_begun, self.has_ended = 0, False, False
         self.statements.begin(self.current, baseline.pooled)
@@ -196,10 +199,10 @@ class Session:
             if current.outdates_session:
                 self.catalog.replace_sessions(self)
 
-    def _zone(self) -> str:
-        """The server can report a transaction's own zone only once it has begun."""
-        pending = not self.has_begun and self.current.options.settings.get("timezone")
-        return pending or self.codec.reported["TimeZone"]
+    def setting(self, name: str) -> str:
+        """One that the server reports. It does so for a transaction's own only after BEGIN."""
+        pending = not self.has_begun and self.current.options.settings.get(name.lower())
+        return pending or self.codec.reported[name]
 
     def check_usable(self) -> None:
         if self.state == "broken":

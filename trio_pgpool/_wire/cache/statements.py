@@ -70,7 +70,7 @@ class Prepared:
             or traits.effects
             or traits.replans
             or traits.changes_access
-            or traits.takes_session_lock
+            or traits.savepoints
         )
 
     def confirm(self, answers: list[bytes]) -> None:

@@ -9,7 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from ..._sql import NO_EFFECT, Effect, SqlTraits, as_name, count_schemas, quote_text, read_body
+from ..._sql import (
+    CUSTOM_NAME,
+    NO_EFFECT,
+    Effect,
+    SqlTraits,
+    as_name,
+    count_schemas,
+    quote_text,
+    read_body,
+)
 from ..._steps import ITEMS_PER_STEP, Steps
 from ..protocol import messages
 from .copied_types import COPIED_TYPES
@@ -126,6 +135,7 @@ class Survey:
     # IMMUTABLE functions whose value depends on more than their arguments. The planner calls one
     # once, and puts the first tenant's answer into a plan that the next would get too.
     mislabelled: tuple[str, ...] = ()
+    custom_settings: frozenset[str] = frozenset()  # those that routines set for their session
 
     def effects_of(self, traits: SqlTraits) -> Effect:
         found = self._reached(self.effects, traits.names)
@@ -167,6 +177,7 @@ class _Objects:
         self._immutable: set[str] = set()
         self._immutable_in_extensions: set[str] = set()
         self._has_routines = False
+        self._custom_settings: set[str] = set()
 
     def add(self, kind: str, name: str, detail: str) -> None:
         if kind == "built in":
@@ -194,6 +205,8 @@ class _Objects:
         if language != "c":
             self._has_routines = True
             names, effects = yield from read_body(body, is_sql=language == "s")
+            if Effect.SETS_SESSION in effects:
+                self._custom_settings.update(CUSTOM_NAME.findall(body.replace('"', "")))
             for used in names:
                 self._users[used].add(name)
             for effect in effects:
@@ -229,6 +242,7 @@ class _Objects:
             Effect.VOLATILE if is_hidden else NO_EFFECT,
             self._has_routines,
             tuple(sorted(mislabelled)),
+            frozenset(self._custom_settings),
         )
 
 

@@ -23,6 +23,7 @@ from ..server_info import ServerInfo, identify
 from ..session import Session
 from ..transport import Poller, Route, dial
 from .asyncio_host import LoginCodec
+from .event_triggers import refuse_state_from_login_triggers
 from .pooler import PresetRole, bare_startup, check_presets, split_settings
 from .scram import Scram, Untrusted
 from .setup import run_setup
@@ -170,6 +171,7 @@ class Attempt:
         stream.confirms_cancels = not shared or server.proxy.confirms_cancels
         if server.proxy.dedicates_session:
             pooled, shared = True, self._bare  # Pgpool-II's reset drops prepared statements
+        await refuse_state_from_login_triggers(session, is_shared=shared or pooled)
         asked = endpoint.target.settings() if shared else {}
         if shared:
             tracked, settings = split_settings(asked, session)

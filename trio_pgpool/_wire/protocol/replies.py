@@ -51,6 +51,8 @@ class PendingReply:
     for_asyncpg = False
     description = b""  # it becomes so after these bytes, if only acknowledgements come first
 
+    on_settled: Callable[["PendingReply"], object] | None = None  # before its waiter is woken
+
     waiter: Any = None
     finished = False  # asyncpg has its result
     failure: BaseException | None = None  # or this error
@@ -200,6 +202,8 @@ class ReplyReader:
         reply = self.owed.popleft()
         reply.status = status
         reply.settled = True
+        if reply.on_settled is not None:
+            reply.on_settled(reply)
         if not self.owed and status:
             self._on_ready(reply)
         if (waiter := reply.waiter) is not None:

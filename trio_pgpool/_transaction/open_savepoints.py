@@ -1,0 +1,91 @@
+"""A transaction's open savepoints, and whose work a rollback to each would undo. No I/O.
+
+A rollback undoes all that ran since its savepoint. If some of that was another's work, whose call
+has already returned normally, the transaction must not commit without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from trio.lowlevel import Task, current_task
+
+from .._config import VirtualSession
+
+# The savepoints in whose blocks the current task is, or was started.
+_inside: ContextVar[tuple[OpenSavepoint, ...]] = ContextVar("trio_pgpool savepoints", default=())
+
+
+@dataclass(eq=False)
+class OpenSavepoint:
+    name: str
+    is_block: bool  # it is a `tx.savepoint()`, and not a SAVEPOINT in the user's SQL
+    owner: VirtualSession | None = None  # the one that made it, if it only joined the transaction
+    is_open: bool = True
+    owner_wrote: bool = False
+    others: set[Task] = field(default_factory=set)  # the tasks with work that is not its own
+
+    @property
+    def has_only_others_writes(self) -> bool:
+        return self.owner is not None and bool(self.others) and not self.owner_wrote
+
+    def note_call(self, joined: VirtualSession | None, *, wrote: bool) -> None:
+        if self.owner is not None and joined is self.owner:
+            self.owner_wrote |= wrote
+        elif self.owner is None and self.is_block:
+            if self not in _inside.get():
+                self.others.add(current_task())
+        elif wrote:
+            self.others.add(current_task())
+
+    def lost_work(self) -> Exception | None:
+        """Why the transaction cannot go on, now that the current task has rolled back to it."""
+        if self.owner is not None and self.others:
+            return RuntimeError(
+                "a Session(within=tx) was rolled back or closed, which also undid what others "
+                "wrote on tx during its transaction; commit the session before you write on tx"
+            )
+        if self.others - {current_task()}:
+            where = "a task from outside its block" if self.is_block else "another task"
+            return RuntimeError(f"a savepoint's rollback also undid the work of {where}")
+        return None
+
+
+class OpenSavepoints:
+    def __init__(self) -> None:
+        self._stack: list[OpenSavepoint] = []
+
+    def enter(self, name: str, owner: VirtualSession | None) -> OpenSavepoint:
+        savepoint = OpenSavepoint(name, is_block=True, owner=owner)
+        if owner is None:
+            _inside.set((*(outer for outer in _inside.get() if outer.is_open), savepoint))
+        self._stack.append(savepoint)
+        return savepoint
+
+    def innermost_block(self) -> OpenSavepoint | None:
+        return next((one for one in reversed(self._stack) if one.is_block), None)
+
+    def leave(self, block: OpenSavepoint) -> None:
+        del self._stack[self._stack.index(block) :]
+
+    def note_call(
+        self, joined: VirtualSession | None, commands: Iterable[tuple[str, str]], *, wrote: bool
+    ) -> Exception | None:
+        """`commands` are those about savepoints in the call's SQL. Gives what they have lost."""
+        lost = None
+        for command, name in commands:
+            named = [one for one in self._stack if one.name == name and not one.is_block]
+            if command == "savepoint":
+                self._stack.append(OpenSavepoint(name, is_block=False))
+            elif named:
+                position = self._stack.index(named[-1])
+                if command == "rollback":
+                    lost = lost or named[-1].lost_work()
+                    position += 1  # it stays, unlike those that were made after it
+                # A block stays on the stack until it is left, and the server then refuses it.
+                self._stack[position:] = [one for one in self._stack[position:] if one.is_block]
+        for savepoint in self._stack:
+            savepoint.note_call(joined, wrote=wrote)
+        return lost
