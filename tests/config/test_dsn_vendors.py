@@ -1,5 +1,6 @@
 """A string that is pasted from a vendor's dashboard means here what it means there."""
 
+import asyncpg
 import pytest
 
 from trio_pgpool import open_pool
@@ -16,7 +17,7 @@ SOCKET = "/cloudsql/project:region:instance"
     ("pasted", "meaning"),
     [
         ("?sslmode=require&supa=base-pooler.x", "?sslmode=require"),
-        ("?connection_limit=1&pool_timeout=0&socket_timeout=5&pgbouncer=false", ""),
+        ("?connection_limit=1&pool_timeout=0&socketTimeout=5&pgbouncer=false", ""),
         ("?sslmode=no-verify&uselibpqcompat=true", "?sslmode=require"),
         ("?schema=My%22Shop,a", '?search_path="My""Shop,a"'),
         ("?sslaccept=strict", "?sslrootcert=system"),
@@ -35,6 +36,18 @@ SOCKET = "/cloudsql/project:region:instance"
         ("&targetServerType=preferSecondary", "?target_session_attrs=prefer-standby"),
         ("&loadBalanceHosts=true&tcpKeepAlive=true", "?load_balance_hosts=random"),
         ("&connectTimeout=3&loginTimeout=9", "?connect_timeout=3"),
+        ("?command_timeout=60", "?statement_timeout=60000"),
+        ("?command_timeout=1.1", "?statement_timeout=1100"),
+        ("?command_timeout=1e-9", "?statement_timeout=1"),
+        ("?command_timeout=1e99", "?statement_timeout=2147483647"),
+        ("?command_timeout=0&socket_timeout=", ""),
+        ("?socket_timeout=5", "?statement_timeout=5000"),
+        ("?query_timeout=250&command_timeout=1", "?statement_timeout=250"),
+        ("&queryTimeout=3", "?statement_timeout=3000"),
+        ("?command_timeout=5&statement_timeout=2s", "?statement_timeout=2s"),
+        ("?command_timeout=5&Statement_Timeout=1min", "?statement_timeout=5000"),
+        ("?command_timeout=5&statement_timeout=0", "?statement_timeout=5000"),
+        ("?command_timeout=0&statement_timeout=7", "?statement_timeout=7"),
         ("&readOnly=true", "?default_transaction_read_only=true"),
     ],
 )
@@ -75,6 +88,11 @@ def test_pgbouncer_true_names_a_pooler_and_false_leaves_it_to_be_detected():
         ("conection_limit=1", "did you mean connection_limit"),
         ("unix_socket=/x", "did you mean unix_sock"),
         ("pgbouncer=yes", "pgbouncer .* must be one of true, false"),
+        ("comand_timeout=1", "did you mean command_timeout"),
+        ("command_timeout=5s", "command_timeout .* must be a number of seconds"),
+        ("command_timeout=-1", "command_timeout .* must be a number of seconds"),
+        ("queryTimeout=nan", "queryTimeout .* must be a number of seconds"),
+        ("command_timeout=1&statement_timeout=soon", "statement_timeout must be a duration"),
         ("schema=", "schema is empty"),
         ("schema=a&search_path=b", "schema and search_path contradict"),
         ("sslaccept=stirct", "sslaccept must be"),
@@ -101,6 +119,22 @@ async def test_prismas_string_logs_in_and_finds_its_schema(dsn, admin):
     pasted = dsn + "?pgbouncer=true&connection_limit=1&pool_timeout=20&schema=Shop&supa=base.x"
     async with open_pool(pasted, size=1) as pool:
         assert await pool.fetchval("select id from items") == 7
+
+
+async def test_command_timeout_stops_each_statement(dsn):
+    async with open_pool(dsn + "?command_timeout=0.25", size=1) as pool:
+        for _ in range(2):  # also after the connection has been reset
+            with pytest.raises(asyncpg.QueryCanceledError, match="statement timeout"):
+                await pool.execute("select pg_sleep(30)")
+        longer = {"statement_timeout": "1min"}
+        assert await pool.fetchval("show statement_timeout", settings=longer) == "1min"
+
+
+@pytest.mark.parametrize(("explicit", "shortest"), [("20s", "20s"), ("1min", "30s")])
+async def test_the_shorter_of_command_timeout_and_options_wins(dsn, explicit, shortest):
+    pasted = f"{dsn}?command_timeout=30&options=-c%20statement_timeout%3D{explicit}"
+    async with open_pool(pasted, size=1) as pool:
+        assert await pool.fetchval("show statement_timeout") == shortest
 
 
 async def test_jdbcs_and_cloud_sqls_strings_log_in(pg_server, pg_dsn):

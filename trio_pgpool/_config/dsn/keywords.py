@@ -62,13 +62,14 @@ LIBPQ: dict[str, str | None] = {
 }
 SECRETS = ("password", "sslpassword")
 
-# The one name that is neither libpq's nor a server setting: Prisma's word for `pooler=True`.
-POOLER = "pgbouncer"
+POOLER = "pgbouncer"  # Prisma's word for `pooler=True`
+NOT_SETTINGS = frozenset({*LIBPQ, POOLER, *vendors.TIME_LIMITS})
 
 # Besides libpq's, the names whose near misses are refused.
 _WORTH_CORRECTING = (
     *("database", "requiressl", "ssl", "timeout", "unix_sock", "currentSchema", "targetServerType"),
     *(POOLER, "connection_limit", "pool_timeout", "schema", "sslaccept", "supa"),
+    *("command_timeout", "queryTimeout"),
 )
 _COMMON_SETTINGS = {
     "idle_in_transaction_session_timeout",
@@ -89,11 +90,11 @@ def is_known(name: str) -> bool:
 
 
 def canonical(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Give libpq's parameters libpq's names. Any other key of the result is a server setting."""
+    """Give libpq's parameters libpq's names. A key outside `NOT_SETTINGS` is a server setting."""
     values: dict[str, str] = {}
     spellings: dict[str, str] = {}
     for name, key, value in vendors.translate(pairs):
-        if key not in LIBPQ and key != POOLER:
+        if key not in NOT_SETTINGS:
             _check_setting_name(key)
         if key in values and spellings[key] != name and values[key] != value:
             raise ValueError(f"{spellings[key]} and {name} contradict each other: keep one")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .keywords import LIBPQ, POOLER, SECRETS
+from .keywords import LIBPQ, NOT_SETTINGS, SECRETS
 from .service import read_service
 from .syntax import is_text
 
@@ -131,6 +131,5 @@ class Parameters:
             ) from None
 
     def settings(self) -> dict[str, str]:
-        """What is not libpq's is the server's."""
-        ours = {*LIBPQ, POOLER}
-        return {name: value for name, value in self._values.items() if name not in ours}
+        """What is not a client's parameter is the server's."""
+        return {name: value for name, value in self._values.items() if name not in NOT_SETTINGS}

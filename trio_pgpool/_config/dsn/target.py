@@ -13,6 +13,7 @@ from . import syntax
 from .keywords import POOLER
 from .parameters import Parameters
 from .passfile import find_password
+from .time_limit import statement_timeout
 from .tls import Tls, read_tls
 
 # A setting's name and value, or any other word. A backslash escapes a space.
@@ -78,12 +79,10 @@ class Target:
 
     def settings(self) -> dict[str, str]:
         """What `startup` sets, by lower-case name, also through `-c` and `--` in its options."""
-        given = dict(self.startup)
-        options = _OPTION.findall(given.pop("options", ""))
+        options = _OPTION.findall(self.startup.get("options", ""))
         if any(other and not other.startswith(_ROUTING) for _, _, other in options):
             raise ValueError("behind a pooler, write each of the options as -c name=value")
-        pairs = [(n.replace("-", "_"), re.sub(r"\\(.)", r"\1", v)) for n, v, _ in options if n]
-        return {name.lower(): value for name, value in [*pairs, *given.items()]}
+        return _settings(self.startup)
 
     def password_for(self, host: Host) -> str | None:
         """The password given, else what the password file holds for this host now."""
@@ -173,4 +172,15 @@ def _startup(parameters: Parameters) -> dict[str, str]:
         startup["application_name"] = name
     if options := parameters.get("options"):
         startup["options"] = options
+    if limit := statement_timeout(parameters, _settings(startup).get("statement_timeout")):
+        # The server applies `options` first, so this overrides a longer limit there too.
+        startup = {n: value for n, value in startup.items() if n.lower() != "statement_timeout"}
+        startup["statement_timeout"] = limit
     return startup
+
+
+def _settings(startup: Mapping[str, str]) -> dict[str, str]:
+    given = dict(startup)
+    options = _OPTION.findall(given.pop("options", ""))
+    pairs = [(n.replace("-", "_"), re.sub(r"\\(.)", r"\1", v)) for n, v, _ in options if n]
+    return {name.lower(): value for name, value in [*pairs, *given.items()]}

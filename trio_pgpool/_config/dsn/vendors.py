@@ -47,14 +47,21 @@ _VALUES = {
     },
     "tcpKeepAlive": {"true": "1", "false": "0"},
 }
+# Limits on a statement's time, each with its unit.
+TIME_LIMITS = {
+    "command_timeout": "s",  # asyncpg
+    "query_timeout": "ms",  # node-postgres
+    "queryTimeout": "s",  # JDBC
+    "socket_timeout": "s",  # Prisma. JDBC's socketTimeout limits only silence, and is dropped.
+}
 _DROPPED = (
     # SQLAlchemy and its drivers
-    """async_fallback command_timeout max_cacheable_statement_size max_cached_statement_lifetime
+    """async_fallback max_cacheable_statement_size max_cached_statement_lifetime
     prepare_threshold prepared_statement_cache_size prepared_statement_name_func
     statement_cache_size """
     # Prisma, Supabase and node-postgres
     """connection_limit max_connection_lifetime max_idle_connection_lifetime pool_timeout
-    socket_timeout supa uselibpqcompat workaround """
+    supa uselibpqcompat workaround """
     # JDBC
     """adaptiveFetch adaptiveFetchMaximum adaptiveFetchMinimum allowEncodingChanges
     assumeMinServerVersion autosave binaryTransfer binaryTransferDisable binaryTransferEnable
@@ -63,7 +70,7 @@ _DROPPED = (
     groupStartupParameters gssResponseTimeout hideUnprivilegedObjects hostRecheckSeconds loggerFile
     loggerLevel logServerErrorDetail logUnclosedConnections maxResultBuffer maxSendBufferSize
     preferQueryMode preparedStatementCacheQueries preparedStatementCacheSizeMiB prepareThreshold
-    protocolVersion queryTimeout quoteReturningIdentifiers readOnlyMode receiveBufferSize
+    protocolVersion quoteReturningIdentifiers readOnlyMode receiveBufferSize
     reWriteBatchedInserts sendBufferSize socketTimeout sslResponseTimeout stringtype tcpNoDelay
     unknownLength"""
 )
@@ -77,7 +84,7 @@ _REFUSED = {
     "socketFactory": _CONNECTOR,
     "sslidentity": "is a PKCS#12 file: convert it to PEM, and give that as sslcert and sslkey",
 }
-NAMES = frozenset({*ALIASES, *DROPPED, *_REFUSED, "sslaccept", "sslfactory"})
+NAMES = frozenset({*ALIASES, *TIME_LIMITS, *DROPPED, *_REFUSED, "sslaccept", "sslfactory"})
 
 
 def translate(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str]]:
