@@ -4,18 +4,23 @@ import functools
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
+import asyncpg
 import httpx
 import pytest
 import trio
 
 import trio_pgpool
+from trio_pgpool.testing import temporary_pgbouncer
+
+from .support import database_of
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 
@@ -101,7 +106,7 @@ async def test_the_services_own_tests_pass(pg_admin_dsn, tmp_path):
         capture_stdout=True,
         check=False,
     )
-    assert re.search(r"^3 passed in", finished.stdout.decode(), re.MULTILINE), finished.stdout
+    assert re.search(r"^4 passed in", finished.stdout.decode(), re.MULTILINE), finished.stdout
 
 
 async def test_the_service_shows_each_tenant_its_own_notes(pg_dsn, pg_pool):
@@ -124,6 +129,35 @@ async def test_the_service_shows_each_tenant_its_own_notes(pg_dsn, pg_pool):
     assert await pg_pool.fetchval(count) == 8
     await pg_pool.execute("insert into notes (tenant, title) values ('', 'of no tenant')")
     assert await pg_pool.fetchval(count, role="notes_app", settings={"app.tenant": ""}) == 0
+
+
+@pytest.mark.parametrize("login", ["superuser", "owner"])
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_the_services_pool_fails_closed(
+    request, monkeypatch, pg_server, pg_dsn, pg_pool, role, login, pooled
+):
+    await pg_pool.execute(f"""
+        insert into notes (tenant, title) values ('acme', 'secret'), ('', 'of no tenant');
+        alter table notes owner to {role}; grant notes_app to {role}
+    """)
+    address = {"database": database_of(pg_dsn)}
+    if login == "owner":
+        address |= {"user": role, "password": "first"}
+    notes = runpy.run_path(str(EXAMPLES / "notes" / "service.py"))
+    with ExitStack() as stack:
+        server = pg_server
+        if pooled:
+            request.getfixturevalue("needs_pgbouncer")
+            server = stack.enter_context(temporary_pgbouncer(pg_server, users={role: "first"}))
+        monkeypatch.setenv("DATABASE_URL", server.url(**address))
+        async with notes["lifespan"](notes["app"]):
+            pool, titles = notes["app"].state.pool, "select title from notes"
+            for _ in range(5):  # also on connections that a tenant has used
+                assert await pool.fetch(titles) == []
+                assert await pool.fetch(titles, settings={"app.tenant": "acme"}) == [("secret",)]
+            for tenant in "default", "''", "'acme'":
+                with pytest.raises(asyncpg.InsufficientPrivilegeError, match="row-level security"):
+                    await pool.execute(f"insert into notes (tenant, title) values ({tenant}, 'x')")
 
 
 async def test_the_obvious_dependency_answers_201_and_stores_nothing(pg_dsn, pg_pool, tmp_path):

@@ -66,6 +66,8 @@ async def demo_beside_a_bystander(server, dsn):
             assert await pool.fetchval("select 1") == 1
             assert pool.statistics().logins == 2
     assert (done.returncode, done.stderr) == (0, "")
+    assert "ok  with no tenant set, no row is visible" in done.stdout
+    assert "ok  with no tenant set, no row can be written" in done.stdout
     return done.stdout
 
 

@@ -45,11 +45,16 @@ async def _until_interrupted(dsn: str) -> None:
 
 
 async def _perform(dsn: str) -> None:
-    async with open_pool(dsn, size=4) as pool, open_scratch(pool) as scratch:
+    # Only `admin` has the login's own rights, which may bypass row-level security.
+    async with (
+        open_pool(dsn, size=1) as admin,
+        open_scratch(admin) as scratch,
+        open_pool(dsn, size=4, role=scratch.role) as pool,
+    ):
         version = await pool.fetchval("show server_version")
         print(f"PostgreSQL {version} at {pool.statistics().servers[0].name}")
         print(f"Scratch table under row-level security: {scratch.table}", flush=True)
         await isolate_tenants(pool, scratch)
-        await cancel_slow_transaction(pool, scratch, dsn)
+        await cancel_slow_transaction(admin, scratch, dsn)
         await heal(pool, scratch)
         await overload(pool, scratch)

@@ -5,7 +5,7 @@ from statistics import median
 import asyncpg
 import trio
 
-from .. import ConnectionLost, Pool, Transaction, open_pool
+from .. import ConnectionLost, Pool, Transaction, TransactionOptions, open_pool
 from .claims import claim, claim_soon, heading, note
 from .scratch import Scratch
 
@@ -36,28 +36,32 @@ async def isolate_tenants(pool: Pool, scratch: Scratch) -> None:
     count = f"select count(*) from {scratch.table}"
     counts = {await pool.fetchval(count, **scratch.tenant(tenant)) for tenant in _TENANTS}
     claim(f"all {tasks} orders were committed", counts, {_ORDERS_EACH})
-    claim("with no tenant set, no row is visible", await pool.fetchval(count, role=scratch.role), 0)
+    claim("with no tenant set, no row is visible", await pool.fetchval(count), 0)
 
-    forgery = f"insert into {scratch.table} values ($1, -1, 'forged')"
-    try:
-        outcome = await pool.execute(forgery, _TENANTS[1], **scratch.tenant(_TENANTS[0]))
-    except asyncpg.InsufficientPrivilegeError:
-        outcome = "refused"
+    async def forge(options: TransactionOptions) -> str:
+        forgery = f"insert into {scratch.table} values ($1, -1, 'forged')"
+        try:
+            return await pool.execute(forgery, _TENANTS[1], **options)
+        except asyncpg.InsufficientPrivilegeError:
+            return "refused"
+
+    claim("with no tenant set, no row can be written", await forge({}), "refused")
+    outcome = await forge(scratch.tenant(_TENANTS[0]))
     claim(f"{_TENANTS[0]} cannot write a row for {_TENANTS[1]}", outcome, "refused")
 
 
-async def cancel_slow_transaction(pool: Pool, scratch: Scratch, dsn: str) -> None:
+async def cancel_slow_transaction(admin: Pool, scratch: Scratch, dsn: str) -> None:
     heading("Cancelling a slow transaction")
     note("it adds an order, then runs pg_sleep(30)")
     slow = f"select pg_sleep(30) /* {scratch.table} */"
 
     async def running() -> object:
-        return await pool.fetchval(
+        return await admin.fetchval(
             "select count(*) from pg_stat_activity where state = 'active' and query = $1", slow
         )
 
     # With one connection, the next transaction can only get the cancelled one's.
-    async with open_pool(dsn, size=1) as single:
+    async with open_pool(dsn, size=1, role=scratch.role) as single:
 
         async def dawdle() -> None:
             async with single.transaction(**scratch.tenant("slow")) as tx:

@@ -23,10 +23,10 @@ _RIGHTS = """
 @dataclass(frozen=True)
 class Scratch:
     table: str
-    role: str | None  # to run as, where the user's own would bypass the policy
+    role: str | None  # for the pools, where the user's own would bypass the policy
 
     def tenant(self, name: str) -> TransactionOptions:
-        return {"settings": {"app.tenant": name}, "role": self.role}
+        return {"settings": {"app.tenant": name}}
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
--- Requests run as this role, because a superuser and a table's owner bypass policies.
+-- The service's pool runs as this role, because a superuser and a table's owner bypass policies.
 do $$ begin create role notes_app; exception when duplicate_object then end $$;
 grant notes_app to current_user;
 

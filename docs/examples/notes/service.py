@@ -23,6 +23,7 @@ EXPORT_DEADLINE = 30 * DEADLINE
 async def lifespan(app):
     async with trio_pgpool.open_pool(
         os.environ["DATABASE_URL"],
+        role="notes_app",  # the policy binds this role, even if the login would bypass it
         size=4,
         max_per_key=3,
         max_waiting=16,
@@ -37,7 +38,7 @@ app = FastAPI(lifespan=lifespan)
 # A transaction for each request
 async def tenant_options(x_tenant: Annotated[str, Header(min_length=1)]):
     # In earnest, take the tenant from a verified token.
-    return {"role": "notes_app", "settings": {"app.tenant": x_tenant}}
+    return {"settings": {"app.tenant": x_tenant}}
 
 
 Tenant = Annotated[trio_pgpool.TransactionOptions, Depends(tenant_options)]

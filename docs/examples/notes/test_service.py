@@ -2,6 +2,7 @@
 
 import json
 
+import asyncpg
 import httpx
 import main
 import pytest
@@ -14,8 +15,15 @@ def pg_migrate():
 
 
 @pytest.fixture
-async def client(pg_pool):
-    service.app.state.pool = pg_pool
+async def pool(pg_dsn, monkeypatch):
+    """The service's own pool, on this test's database."""
+    monkeypatch.setenv("DATABASE_URL", pg_dsn)
+    async with service.lifespan(service.app):
+        yield service.app.state.pool
+
+
+@pytest.fixture
+async def client(pool):
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(service.app),
         base_url="http://notes",
@@ -31,6 +39,13 @@ async def test_a_tenant_sees_only_its_own_notes(client):
     ours = {"id": added.json()["id"], "title": "ours"}
     assert (await client.get("/notes")).json() == [ours]
     assert json.loads((await client.get("/export")).text) == ours
+
+
+async def test_a_query_that_forgets_its_tenant_gets_nothing(client, pool):
+    assert (await client.post("/notes", json={"title": "ours"})).status_code == 201
+    assert await pool.fetch("select * from notes") == []
+    with pytest.raises(asyncpg.InsufficientPrivilegeError, match="row-level security"):
+        await pool.execute("insert into notes (tenant, title) values ('acme', 'forged')")
 
 
 async def test_a_failed_commit_is_not_answered_with_201(client):
