@@ -1,8 +1,9 @@
 """Upserts whose keys or order only the server can judge equal the rows applied one by one."""
 
 import random
-from datetime import time, timedelta, timezone
+from datetime import UTC, datetime, time, timedelta, timezone
 
+import asyncpg
 import pytest
 
 from trio_pgpool import LaneError, open_lanes
@@ -147,6 +148,56 @@ async def test_the_result_is_that_of_one_row_after_another(dsn, admin, case):
                 await lanes.send(row, key=None if case == "citext" else row[0])
         found = await admin.fetch(TAKE_ALL)
         assert found == wanted
+
+
+async def test_a_policy_sees_the_rows_before(dsn, admin):
+    await admin.execute(f"""{TABLE}
+        alter table t enable row level security; grant all on t to member;
+        create policy reading on t for select using (true);
+        create policy adding on t for insert
+            with check (v is null or exists (select from t parent where parent.k = t.v))
+    """)
+    options = {"on_conflict": "ignore", "settings": {"role": "member"}}
+    async with open_lanes(dsn, "t", COLUMNS, **options) as lanes:
+        await lanes.send_many(parents_first())
+    assert await admin.fetchval("select count(*) from t") == 60
+
+
+async def test_a_change_that_a_later_row_undoes_still_reaches_a_foreign_key(dsn, admin):
+    await admin.execute(f"""{TABLE}
+        alter table t add unique (k, v); insert into t values ('a', 'x');
+        create table child (k text, v text,
+            foreign key (k, v) references t (k, v) on update set null);
+        insert into child values ('a', 'x')
+    """)
+    async with open_lanes(dsn, "t", COLUMNS, on_conflict="update") as lanes:
+        await lanes.send_many([("a", "y", 1), ("a", "x", 2)])
+    assert await admin.fetch("table child") == [(None, None)]
+
+
+async def test_a_transition_table_gets_every_row(dsn, admin):
+    await admin.execute(f"""{TABLE}
+        create function log() returns trigger language plpgsql
+        as $$ begin insert into items select n from added; return null; end $$;
+        create trigger log after insert on t referencing new table as added execute function log()
+    """)
+    async with open_lanes(dsn, "t", COLUMNS, on_conflict="update") as lanes:
+        await lanes.send_many([("a", "x", 1), ("a", "y", 2)])
+    assert await admin.fetch("select id, n from items, t") == [(1, 2)]
+
+
+async def test_single_rows_store_the_same_values(dsn, admin):
+    await admin.execute("""
+        create type pair as (a int, b text); create domain short as varchar(3);
+        create table t (k int, at timestamptz, p pair, s short, c char(3), b bit(2), j jsonb);
+        create unique index on t (abs(k))
+    """)
+    moment = datetime(2031, 5, 4, tzinfo=UTC)
+    rows = [(1, *[None] * 6), (-1, moment, (1, "é"), "abc", "xyz", asyncpg.BitString("10"), "[1]")]
+    options = {"on_conflict": "update", "conflict_columns": ["k"]}
+    async with open_lanes(dsn, "t", ["k", "at", "p", "s", "c", "b", "j"], **options) as lanes:
+        await lanes.send_many(rows)
+    assert await admin.fetch("table t") == rows[1:]
 
 
 async def test_an_index_with_a_collation_of_its_own(pg_dsn, admin):
