@@ -1,13 +1,12 @@
 """SQLAlchemy's asyncpg dialect, whose types and SQL we keep, over our driver."""
 
 import json
-import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from sqlalchemy import Engine, event, exc
-from sqlalchemy.dialects.postgresql.asyncpg import PGCompiler_asyncpg, PGDialect_asyncpg
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 from sqlalchemy.dialects.postgresql.base import PGExecutionContext
 from sqlalchemy.pool import NullPool, PoolProxiedConnection
 from sqlalchemy.sql import expression
@@ -16,6 +15,7 @@ from trio_pgpool import ConnectionLost, Pool, Transaction
 
 from . import _dbapi
 from ._bridge import wait
+from ._compiler import Compiler
 from ._cursor import Decoders
 from ._driver import DriverConnection
 from ._errors import handle_error
@@ -29,31 +29,11 @@ _SURVEY = """
 """
 _JSON_OIDS = {"json": (114, 199), "jsonb": (3802, 3807)}  # the type's, and its array's
 
-# SQLAlchemy casts each parameter to its column's type. These casts are replaced.
-_CASTS = [
-    # It has serialized JSON already, so the pool's `json=` must not see it as JSON again.
-    (re.compile(r"JSONB?((?:\[\])*)$"), r"TEXT\1::\g<0>"),
-    # A cast to a length cuts silently, where storing the value would be refused.
-    (re.compile(r"VARCHAR\(\d+\)"), "VARCHAR"),
-    (re.compile(r"N?CHAR(\(\d+\))?(?=\[|$| )"), "BPCHAR"),
-    (re.compile(r"BIT VARYING\(\d+\)"), "BIT VARYING"),
-    (re.compile(r"BIT\(\d+\)"), '"bit"'),
-]
-
 _SAVEPOINT_STEPS: dict[type, Callable[[DriverConnection, str], Any]] = {
     expression.SavepointClause: DriverConnection.savepoint,
     expression.ReleaseSavepointClause: lambda driver, name: driver.leave(name, keep=True),
     expression.RollbackToSavepointClause: lambda driver, name: driver.leave(name, keep=False),
 }
-
-
-class Compiler(PGCompiler_asyncpg):
-    def render_bind_cast(self, type_: Any, dbapi_type: Any, sqltext: str) -> str:
-        cast: str = super().render_bind_cast(type_, dbapi_type, "").removeprefix("::")  # type: ignore[no-untyped-call]
-        for pattern, replacement in _CASTS:
-            if found := pattern.match(cast):
-                return f"{sqltext}::{found.expand(replacement)}{cast[found.end() :]}"
-        return f"{sqltext}::{cast}"
 
 
 class ExecutionContext(PGExecutionContext):
