@@ -42,9 +42,6 @@ profile_file = profiles.txt
 }
 # Each is expected to fail, by a pattern of its name. If it passes after all, that fails the run.
 KNOWN = {
-    r"WeCanSetDefaultSchemaWEventsTest.*::test_(schema_change|wont_work)": (
-        "a connect listener's SET ends with its transaction"
-    ),
     r"DateTimeCoercedToDateTimeTest.*::test_(null_bound_comparison|round_trip)": (
         "the pool refuses a datetime for a date column, and does not drop its time"
     ),
@@ -59,11 +56,9 @@ class SuiteDialect(Dialect):
     pool = None  # set in `main`
 
     def connect(self, *args, **options):
-        """Some tests put a pool class of their own in place of ours, which does these steps."""
+        """Some tests put a pool class of their own in place of ours, which does this step."""
         self.survey({}, None)
-        connection = super().connect()
-        connection.lend({}, None)
-        return connection
+        return super().connect()
 
     @classmethod
     def import_dbapi(cls):

@@ -35,7 +35,7 @@ class Named(sa.types.UserDefinedType):
         return self.name
 
 
-NOON = dt.datetime(2031, 5, 4, 12)  # noqa: DTZ001
+NOON = dt.datetime(2031, 5, 4, 12)
 COMPARISONS = {"=": operator.eq, "<": operator.lt, ">=": operator.ge}
 SUMS = {"+": operator.add, "-": operator.sub}
 ARITHMETIC = {"*": operator.mul, "/": operator.truediv, **SUMS, **COMPARISONS}

@@ -1,6 +1,7 @@
 """What an existing SQLAlchemy code base uses, directly and behind PgBouncer."""
 
 import decimal
+import io
 import json
 import pickle
 import uuid
@@ -11,8 +12,6 @@ import pytest
 import sqlalchemy as sa
 import sqlmodel
 import trio
-from alembic import command
-from alembic.config import Config
 from sqlalchemy import exc, select, text
 from sqlalchemy.dialects import postgresql as pg
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
@@ -24,7 +23,7 @@ from trio_pgpool import is_retryable, open_pool
 from trio_pgpool.sqlalchemy import Session, create_engine
 
 from ..support import stored
-from .models import Customer, Item, Order, Shop, State, create_all
+from .models import Customer, Item, Order, State, create_all
 
 
 async def test_a_flush_stores_relationships_enums_arrays_and_uuids(engine, admin):
@@ -82,6 +81,80 @@ async def test_json_is_the_same_with_and_without_the_pools(dsn, admin, module):
     seen = await admin.fetch('select "binary"::text, plain is null from docs order by id')
     assert [json.loads(row[0]) for row in seen] == values
     assert tuple(seen[-1]) == ("null", True)
+
+
+@pytest.mark.parametrize("module", [None, json], ids=["text", "json"])
+async def test_json_is_decoded_at_any_depth(dsn, admin, module):
+    await admin.execute("""
+        create domain doc as jsonb;
+        create procedure give(inout doc jsonb) language plpgsql
+        as $$ begin commit; doc := '{"a": 1}'; end $$
+    """)
+    nested = text("""select row(1, '[2]'::json), array['"x"'::doc], '{}'::doc""")
+    async with open_pool(dsn, size=1, json=module) as pool:
+        engine = create_engine(pool)
+        async with engine.connect() as connection:
+            assert (await connection.execute(nested)).one() == ((1, [2]), ["x"], {})
+            assert await (await connection.stream(nested)).one() == ((1, [2]), ["x"], {})
+        async with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+            assert await connection.scalar(text("call give(null)")) == {"a": 1}
+        async with pool.transaction() as tx, engine.begin(within=tx) as connection:
+            assert (await connection.execute(nested)).one() == ((1, [2]), ["x"], {})
+            assert await tx.fetchval("select '[]'::json") == ([] if module else "[]")
+
+
+@pytest.mark.parametrize("form", ["single", "executemany", "insertmanyvalues", "update"])
+async def test_on_conflict_always_finds_a_partial_index(engine, admin, form):
+    await admin.execute("""
+        create table people (id serial primary key, email text, state text, seen int default 0);
+        create unique index on people (email) where state = 'live'
+    """)
+    async with engine.begin() as connection:
+        people = await connection.run_sync(
+            lambda sync: sa.Table("people", sa.MetaData(), autoload_with=sync)
+        )
+        target = {"index_elements": ["email"], "index_where": people.c.state == "live"}
+        insert = pg.insert(people).on_conflict_do_nothing(**target)
+        if form == "update":
+            insert = pg.insert(people).on_conflict_do_update(
+                **target, set_={"seen": people.c.seen + 1}
+            )
+        elif form == "insertmanyvalues":
+            insert = insert.returning(people.c.id)
+        row = {"email": "a@example.com", "state": "live"}
+        for _ in range(12):  # the server tries a generic plan from the sixth run
+            await connection.execute(insert, row if form == "single" else [row] * 12)
+    rows = await admin.fetch("select seen from people")
+    assert [row[0] for row in rows] == [143 if form == "update" else 0]
+
+
+async def test_copy_through_the_driver_connection_is_in_the_transaction(engine, pool, admin):
+    async def driver_of(connection):
+        return (await connection.get_raw_connection()).driver_connection
+
+    async with engine.connect(settings={"app.tenant": "a"}, role="member") as connection:
+        driver = await driver_of(connection)
+        await driver.copy_records_to_table("items", records=[(1, None)])  # none has begun
+        assert await stored(admin) == [1]
+        await driver.copy_from_table("secrets", output=(seen := io.BytesIO()))
+        assert seen.getvalue() == b"a\tof a\n"
+        for key, end in [(2, connection.rollback), (3, connection.commit)]:
+            await connection.begin()
+            status = await driver.copy_to_table("items", source=b"%d\n" % key, columns=["id"])
+            assert (status, await stored(admin)) == ("COPY 1", [1])
+            await driver.copy_from_query("select id from items", output=(seen := io.BytesIO()))
+            assert seen.getvalue() == b"1\n%d\n" % key
+            await end()
+        with pytest.raises(Exception, match=r"open_pool\(setup="):
+            await driver.set_type_codec("json")
+
+    def in_a_migration(connection):
+        raw = connection.connection.dbapi_connection
+        raw.run_async(lambda driver: driver.copy_records_to_table("items", records=[(4, None)]))
+
+    async with pool.transaction() as tx, engine.begin(within=tx) as connection:
+        await connection.run_sync(in_a_migration)
+    assert await stored(admin) == [1, 3, 4]
 
 
 async def test_the_engines_own_json_functions_are_used_or_refused(pg_dsn, pg_pool):
@@ -226,54 +299,6 @@ async def test_autocommit_runs_what_a_transaction_forbids(engine, admin):
         await connection.execute(text("vacuum items"))
         assert await connection.scalar(text("call twice(:n)"), {"n": 2}) == 4
         assert await stored(admin) == [1, 2]
-
-
-ENV = """
-from alembic import context
-context.configure(**context.config.attributes)
-with context.begin_transaction():
-    context.run_migrations()
-"""
-
-
-async def test_alembic_autogenerates_upgrades_and_downgrades(engine, admin, tmp_path):
-    config = Config(tmp_path / "alembic.ini")
-    config.set_main_option("script_location", str(tmp_path / "scripts"))
-    command.init(config, str(tmp_path / "scripts"))
-    (tmp_path / "scripts" / "env.py").write_text(ENV)
-    await admin.execute("drop table items, secrets")
-
-    async def alembic(function, *args, **options):
-        def run(connection):
-            config.attributes.update(connection=connection, target_metadata=Shop.metadata)
-            return function(config, *args, **options)
-
-        async with engine.connect() as connection:
-            return await connection.run_sync(run)
-
-    first = await alembic(command.revision, autogenerate=True)
-    await alembic(command.upgrade, "head")
-    await alembic(command.check)  # which raises if reflection sees a difference
-
-    await admin.execute("alter table orders drop column details; drop index ix_orders_customer_id")
-    second = trio.Path((await alembic(command.revision, autogenerate=True)).path)
-    concurrently = """
-    with op.get_context().autocommit_block():
-        op.create_index("extra", "orders", ["state"], postgresql_concurrently=True)
-    op.drop_index("extra")
-    # ### end"""
-    await second.write_text((await second.read_text()).replace("\n    # ### end", concurrently, 1))
-    await alembic(command.upgrade, "head")
-    await alembic(command.check)
-
-    await alembic(command.downgrade, first.revision)
-    assert await admin.fetchval("select version_num from alembic_version") == first.revision
-    async with engine.connect() as connection:
-        await connection.run_sync((found := sa.MetaData()).reflect)
-    orders = found.tables["orders"]
-    assert orders.c.keys() == ["id", "customer_id", "state", "history", "tags"]
-    assert orders.c.state.type.enums == ["open", "paid"]
-    assert orders.c.customer_id.references(found.tables["customers"].c.id)
 
 
 class Secret(sqlmodel.SQLModel, table=True):

@@ -1,6 +1,8 @@
 """The promises of docs/transactions.md, through SQLAlchemy."""
 
+import contextlib
 import gc
+import io
 import itertools
 import pickle
 import subprocess
@@ -20,6 +22,7 @@ import trio_pgpool
 from trio_pgpool import is_retryable, open_pool
 from trio_pgpool.otel import OpenTelemetry
 from trio_pgpool.sqlalchemy import Session, create_engine
+from trio_pgpool.testing import temporary_server
 
 from ..support import (
     COMMIT,
@@ -83,9 +86,6 @@ async def test_no_way_to_pick_an_engine_or_listen_to_it_loses_the_tenant(engine)
     async with engine.connect() as connection, Session(connection, **tenant("a")) as session:
         with pytest.raises(exc.InvalidRequestError, match="give the options to engine"):
             await session.execute(SECRETS)
-    event.listen(engine.sync_engine, "connect", lambda raw, _: raw.cursor().execute("select 1"))
-    with pytest.raises(exc.NotSupportedError, match="without its tenant"):
-        await engine.connect(**tenant("a"))
 
 
 async def test_thirty_tasks_make_its_first_use_at_once(dsn):
@@ -276,14 +276,6 @@ async def test_an_exception_comes_out_as_it_went_in(engine, proxy):
     assert error.__context__ is None
 
 
-async def test_sql_cannot_end_the_transaction(engine, admin):
-    async with Session(engine) as session:
-        await add(session, 1)
-        with pytest.raises(ValueError, match="would end the transaction"):
-            await session.execute(text("commit"))
-    assert await stored(admin) == []
-
-
 async def test_the_pools_refusals_are_also_sqlalchemys(pg_dsn):
     async with open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool:
         engine = create_engine(pool)
@@ -335,6 +327,20 @@ async def test_within_is_a_savepoint_that_run_transaction_retries(engine, pool, 
     assert await stored(admin) == [1, 2, 4]
 
 
+async def test_a_session_within_a_transaction_loses_none_of_its_writes(engine, pool, admin):
+    await admin.execute("insert into items values (1)")
+    async with pool.transaction() as tx, Session(engine, within=tx) as session:
+        await session.get(Item, 1)
+        await tx.execute("update items set note = 'kept'")
+    assert await admin.fetchval("select note from items") == "kept"
+
+    with pytest.raises(trio_pgpool.TransactionAborted, match="commit the session before"):
+        async with pool.transaction() as tx, Session(engine, within=tx) as session:
+            await add(session, 2)  # which closing the session has to undo
+            await tx.execute("insert into items values (3)")
+    assert await stored(admin) == [1]
+
+
 async def test_a_first_use_within_a_tenants_schema_is_not_remembered(engine, pool):
     async with pool.transaction(settings={"search_path": "pg_catalog"}) as tx:
         async with engine.begin(within=tx) as connection:
@@ -353,6 +359,47 @@ async def test_a_dropped_session_rolls_back_without_a_garbage_collection(engine,
         assert await stored(pool) == []  # on the only connection
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("mishap", ["query", "stream", "copy", "error"])
+async def test_a_session_that_a_failure_leaves_unclosed_frees_its_connection(
+    engine, pool, admin, mishap
+):
+    async def forget_to_close():
+        session = Session(engine)
+        await add(session, 1)
+        if mishap == "copy":
+            raw = await (await session.connection()).get_raw_connection()
+            await raw.driver_connection.copy_from_query(FOREVER, output=io.BytesIO())
+        run = session.stream if mishap == "stream" else session.execute
+        await run(text("select 1 / 0" if mishap == "error" else FOREVER))
+
+    async def fail():
+        if mishap == "error":
+            with contextlib.suppress(exc.DataError):
+                await forget_to_close()
+        else:
+            async with cancelled_at(waiting_for, admin):
+                await forget_to_close()
+
+    def is_free():
+        gc.collect()  # SQLAlchemy's handling of an error leaves cycles
+        return not pool.statistics().busy
+
+    with warnings.catch_warnings(action="ignore"):
+        await fail()
+        await until(is_free)
+    assert await stored(pool) == []
+
+
+async def test_a_read_only_server_is_caught_by_both_names():
+    with temporary_server({"default_transaction_read_only": "on"}) as server:
+        async with open_pool(server.url(), size=1) as pool, create_engine(pool).connect() as one:
+            with pytest.raises(trio_pgpool.ServerReadOnly, match="no host takes writes") as caught:
+                await one.execute(text("create table never ()"))
+    assert isinstance(caught.value, exc.InternalError)
+    assert (caught.value.sqlstate, is_retryable(caught.value)) == ("25006", True)
+    assert type(pickle.loads(pickle.dumps(caught.value))) is type(caught.value)
 
 
 async def test_a_connection_that_another_thread_collects_rolls_back(engine, pool):

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import trio
 from sqlalchemy.util.concurrency import in_greenlet
 
 import trio_pgpool
-from trio_pgpool import Column, Statement
+from trio_pgpool import Column, Result, Statement, Transaction
 
 from ._bridge import wait
 
-if TYPE_CHECKING:
-    from ._driver import DriverConnection
-
 Row: TypeAlias = Sequence[Any]
-Decoders: TypeAlias = dict[int, Callable[[Any], Any]]  # by a column's type OID
+
+
+class Runner(Protocol):
+    """What a cursor needs of its connection."""
+
+    async def run_script(self, sql: str, args: Row) -> Result: ...
+    async def run(self, statements: Iterable[Statement]) -> list[Result]: ...
+    async def transaction(self) -> Transaction: ...
 
 
 class Cursor:
@@ -26,9 +30,8 @@ class Cursor:
     rowcount = -1
     arraysize = 1
     server_side = False
-    _decoders: Sequence[tuple[int, Callable[[Any], Any]]] = ()  # by a column's position
 
-    def __init__(self, connection: DriverConnection) -> None:
+    def __init__(self, connection: Runner) -> None:
         self.connection = connection
         self._rows: deque[Any] = deque()
 
@@ -42,7 +45,7 @@ class Cursor:
         return iter(self.fetchone, None)
 
     def execute(self, sql: str, args: Row | None = None) -> None:
-        (result,) = wait(self.connection.run((Statement(sql, args or ()),)))
+        result = wait(self.connection.run_script(sql, args or ()))
         self._describe(result.columns)
         self._rows = deque(result.rows)
         self.rowcount = _count(result.status)
@@ -60,12 +63,12 @@ class Cursor:
 
     def fetchmany(self, size: int | None = None) -> list[Row]:
         count = min(self.arraysize if size is None else size, len(self._rows))
-        return self._decoded([self._rows.popleft() for _ in range(count)])
+        return [self._rows.popleft() for _ in range(count)]
 
     def fetchall(self) -> list[Row]:
         rows = list(self._rows)
         self._rows.clear()
-        return self._decoded(rows)
+        return rows
 
     def close(self) -> None:
         self._rows.clear()
@@ -77,28 +80,13 @@ class Cursor:
         self.description = [
             (column.name, column.type_oid, None, None, None, None, None) for column in columns
         ] or None
-        decoders = self.connection.decoders
-        self._decoders = [
-            (position, decoders[column.type_oid])
-            for position, column in enumerate(columns)
-            if column.type_oid in decoders
-        ]
-
-    def _decoded(self, rows: list[Row]) -> list[Row]:
-        if self._decoders:
-            for number, row in enumerate(rows):
-                values = list(row)
-                for position, decode in self._decoders:
-                    values[position] = decode(values[position])
-                rows[number] = tuple(values)
-        return rows
 
 
 class StreamingCursor(Cursor):
     server_side = True
     _source: trio_pgpool.Cursor | None = None
 
-    def __init__(self, connection: DriverConnection, prefetch: int) -> None:
+    def __init__(self, connection: Runner, prefetch: int) -> None:
         super().__init__(connection)
         self._prefetch = prefetch
 

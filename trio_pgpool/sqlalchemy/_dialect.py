@@ -1,24 +1,29 @@
 """SQLAlchemy's asyncpg dialect, whose types and SQL we keep, over our driver."""
 
+from __future__ import annotations
+
 import json
+import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
-from sqlalchemy import Engine, event, exc
+from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
-from sqlalchemy.dialects.postgresql.base import PGExecutionContext
-from sqlalchemy.pool import NullPool, PoolProxiedConnection
+from sqlalchemy.dialects.postgresql.base import PGExecutionContext, PGInspector
 from sqlalchemy.sql import expression
+from sqlalchemy.util.concurrency import in_greenlet
 
 from trio_pgpool import ConnectionLost, Pool, Transaction
 
+from .._transaction import VirtualSession
 from . import _dbapi
 from ._bridge import wait
 from ._compiler import Compiler
-from ._cursor import Decoders
 from ._driver import DriverConnection
 from ._errors import handle_error
+from ._options import NAMES, checked, merged, options_in
+from ._pool import NoPool
 
 _SURVEY = """
     select pg_catalog.current_setting('server_version_num')::int as version,
@@ -27,7 +32,6 @@ _SURVEY = """
         pg_catalog.current_setting('standard_conforming_strings') as standard_strings,
         'true'::json as json, 'true'::jsonb as jsonb
 """
-_JSON_OIDS = {"json": (114, 199), "jsonb": (3802, 3807)}  # the type's, and its array's
 
 _SAVEPOINT_STEPS: dict[type, Callable[[DriverConnection, str], Any]] = {
     expression.SavepointClause: DriverConnection.savepoint,
@@ -37,42 +41,56 @@ _SAVEPOINT_STEPS: dict[type, Callable[[DriverConnection, str], Any]] = {
 
 
 class ExecutionContext(PGExecutionContext):
+    def pre_exec(self) -> None:
+        """A transaction option for a single statement is refused, unless it changes nothing."""
+        # Where the connection has the same option, `execution_options` hides the statement's.
+        own = getattr(self.invoked_statement, "_execution_options", {})
+        for options in (self.execution_options, own):
+            if NAMES.isdisjoint(options):
+                continue
+            given, current = options_in(options), self._dbapi_connection.options
+            if given != current and merged(current, checked(given)) != current:
+                names = ", ".join(name for name in given if given[name] != current.get(name))
+                raise exc.InvalidRequestError(
+                    f"{names}: this holds for a whole transaction, not for one statement; give it "
+                    "to the Session, the connection or the engine"
+                )
+
     def create_server_side_cursor(self) -> Any:
         options = self.execution_options
         prefetch = options.get("yield_per") or options.get("max_row_buffer") or 1000
         return self._dbapi_connection.streaming_cursor(prefetch)
 
 
-class NoPool(NullPool):
-    """Makes a `DriverConnection` for each use, which costs no I/O."""
+class Inspector(PGInspector):
+    @property
+    def dialect(self) -> Any:
+        """The connection's, which knows its default schema. SQLAlchemy assigns the engine's."""
+        return self.bind.dialect
 
-    def connect(self) -> PoolProxiedConnection:
-        return self.connect_with({}, None)
-
-    def connect_with(
-        self, options: dict[str, Any], within: Transaction | None
-    ) -> PoolProxiedConnection:
-        dialect: Any = self._dialect
-        dialect.survey(options, within)
-        connection = super().connect()
-        connection.lend(options, within)
-        return connection
+    @dialect.setter
+    def dialect(self, dialect: object) -> None:
+        pass
 
 
 class Dialect(PGDialect_asyncpg):
+    __slots__ = ("_assigned_schema", "_connection")  # all that `for_connection` does not share
+
     driver = "trio_pgpool"
     supports_statement_cache = True
     supports_sane_multi_rowcount = True
     statement_compiler = Compiler
     execution_ctx_cls = ExecutionContext  # type: ignore[assignment]
+    inspector = Inspector
 
+    _engines_schema: str | None = None
     _found: Any = None  # the survey's row
     _knows_defaults = False
 
     def __init__(self, trio_pgpool: Pool | None = None, **options: Any) -> None:
+        self._connection: weakref.ref[Connection] | None = None
         super().__init__(**options)  # type: ignore[no-untyped-call]
         self._trio_pgpool = trio_pgpool
-        self._decoders: Decoders = {}
 
     @property
     def pool(self) -> Pool:
@@ -93,7 +111,7 @@ class Dialect(PGDialect_asyncpg):
         event.listen(engine, "handle_error", handle_error, retval=True)
 
     def connect(self, *args: Any, **options: Any) -> Any:
-        return DriverConnection(self.pool, self._decoders)
+        return DriverConnection(self.pool, VirtualSession(self._json_deserializer or json.loads))
 
     def on_connect(self) -> None:
         return None
@@ -107,6 +125,9 @@ class Dialect(PGDialect_asyncpg):
     def do_ping(self, dbapi_connection: object) -> bool:
         return True  # the pool checks its own connections
 
+    def do_begin(self, dbapi_connection: Any) -> None:
+        dbapi_connection.begin()
+
     def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
         clause: Any = context and context.compiled and context.compiled.statement
         if step := _SAVEPOINT_STEPS.get(type(clause)):
@@ -119,12 +140,7 @@ class Dialect(PGDialect_asyncpg):
         raise exc.InvalidRequestError("trio_pgpool does not support two-phase commit")
 
     def get_isolation_level(self, dbapi_connection: Any) -> Any:
-        was_open = dbapi_connection.in_transaction
-        try:
-            return super().get_isolation_level(dbapi_connection)  # type: ignore[no-untyped-call]
-        finally:
-            if not was_open:
-                dbapi_connection.rollback()
+        return dbapi_connection.ask("show transaction isolation level").upper()
 
     def set_isolation_level(self, dbapi_connection: Any, level: str) -> None:
         dbapi_connection.rollback()
@@ -139,12 +155,61 @@ class Dialect(PGDialect_asyncpg):
         if self._on_connect_isolation_level is not None:
             self.set_isolation_level(dbapi_conn, self._on_connect_isolation_level)
 
-    # SQLAlchemy learns about the server in its first connection, under an asyncio lock that fails
-    # in Trio as soon as a second task has to wait for it. So we do no I/O there. Instead, each
-    # task that finds the dialect uninformed asks one question, and applies the answer in one step.
+    # SQLAlchemy and Alembic read the default schema from the dialect, which an engine's connections
+    # share. But each connection may have another tenant's `search_path`. With the wrong default,
+    # Alembic takes the tenant's tables for another schema's, and proposes to drop them.
 
-    def initialize(self, connection: object) -> None:
-        """See `survey`."""
+    def for_connection(self, connection: Connection) -> Self:
+        """This dialect, but with the connection's own `default_schema_name`."""
+        view = object.__new__(type(self))
+        view.__dict__ = self.__dict__
+        view._connection = weakref.ref(connection)  # cached statements refer to their dialect
+        view._assigned_schema = None
+        return view
+
+    # A dialect is part of a compiled statement's cache key, so those views must equal each other.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dialect) and self.__dict__ is other.__dict__
+
+    def __hash__(self) -> int:
+        return id(self.__dict__)
+
+    @property
+    def default_schema_name(self) -> Any:
+        if self._connection is None:
+            return self._engines_schema
+        if self._assigned_schema is not None:
+            return self._assigned_schema
+        connection = self._connection()
+        if connection is None or connection.closed or not in_greenlet():
+            return self._engines_schema
+        return self._get_default_schema_name(connection)
+
+    @default_schema_name.setter
+    def default_schema_name(self, name: str | None) -> None:
+        if self._connection is None:
+            self._engines_schema = name
+        else:
+            self._assigned_schema: str | None = name
+
+    def _get_default_schema_name(self, connection: Any) -> Any:
+        if (driver := connection.connection.dbapi_connection) is None:
+            return self._found["schema"]  # `survey` asks
+        try:
+            return driver.ask("select current_schema::text")
+        except _dbapi.Error as error:
+            connection._handle_dbapi_exception(error, None, None, None, None)
+
+    # SQLAlchemy learns about the server in its first connection, and has other tasks wait for that.
+    # One of those may hold the pool's only connection. Instead, each task that finds the dialect
+    # uninformed asks one question, and applies the answer in one step.
+
+    def initialize(self, connection: Any) -> None:
+        """A `connect` listener with `insert=True` has run, and may have set the engine's schema."""
+        driver = connection.connection.dbapi_connection
+        if "search_path" in driver.virtual.settings:
+            self.default_schema_name = self._get_default_schema_name(connection)
 
     def survey(self, options: dict[str, Any], within: Transaction | None) -> None:
         if self._knows_defaults or (within is not None and self._found is not None):
@@ -157,16 +222,13 @@ class Dialect(PGDialect_asyncpg):
             found = wait(within.fetchrow(_SURVEY))
         if self._knows_defaults:
             return
-        self._choose_decoders(found)
+        self._check_json(found)
         self._found, self._knows_defaults = found, within is None
         unused: Any = SimpleNamespace(connection=SimpleNamespace(dbapi_connection=None))
         super().initialize(unused)  # type: ignore[no-untyped-call]
 
     def _get_server_version_info(self, connection: object) -> tuple[int, int]:
         return divmod(int(self._found["version"]), 10_000)
-
-    def _get_default_schema_name(self, connection: object) -> Any:
-        return self._found["schema"]
 
     def get_default_isolation_level(self, dbapi_conn: object) -> Any:
         level = self._on_connect_isolation_level
@@ -175,19 +237,9 @@ class Dialect(PGDialect_asyncpg):
     def _set_backslash_escapes(self, connection: object) -> None:
         self._backslash_escapes = self._found["standard_strings"] == "off"
 
-    def _choose_decoders(self, found: Any) -> None:
-        """SQLAlchemy expects JSON as Python values. We decode it, unless the pool has."""
-        loads = self._json_deserializer or json.loads
-
-        def decode(value: Any) -> Any:
-            if isinstance(value, list):
-                return [decode(item) for item in value]
-            return None if value is None else loads(value)
-
-        for name, oids in _JSON_OIDS.items():
-            if isinstance(found[name], str):
-                self._decoders.update(dict.fromkeys(oids, decode))
-            elif self._json_deserializer is not None:
+    def _check_json(self, found: Any) -> None:
+        for name in ("json", "jsonb"):
+            if self._json_deserializer is not None and not isinstance(found[name], str):
                 raise exc.ArgumentError(
                     f"the pool decodes {name} itself, so json_deserializer would never be "
                     "called; give either that or the pool's json="

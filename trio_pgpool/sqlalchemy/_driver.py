@@ -1,5 +1,8 @@
 """A DB-API connection. It owns no socket: each of its transactions is one of the pool's."""
 
+from __future__ import annotations
+
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -7,12 +10,13 @@ from typing import Any, TypeAlias
 
 import asyncpg
 import trio
+from sqlalchemy import exc
 from sqlalchemy.util.concurrency import in_greenlet
 from trio.lowlevel import enable_ki_protection
 
 from trio_pgpool import (
-    Column,
     Pool,
+    PoolError,
     Result,
     Statement,
     Transaction,
@@ -20,13 +24,19 @@ from trio_pgpool import (
     is_retryable,
 )
 
+from .._errors import describe
+from .._steps import run_steps
+from .._transaction import VirtualSession
 from . import _dbapi
 from ._bridge import soon, wait
-from ._cursor import Cursor, Decoders, StreamingCursor
+from ._copy import AsyncpgMethods
+from ._cursor import Cursor, StreamingCursor
+from ._options import merged, settings_named_by
+from ._script import Control, control_of, first_words, statements_of
 
 Block: TypeAlias = AbstractAsyncContextManager[object]
 
-_MAY_COMMIT = re.compile(r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+(?:call|do)\b", re.IGNORECASE | re.DOTALL)
+_SETS_LOCALLY = re.compile(r"\bset\s+local\b|\bset_config\b[^;]*,\s*true\s*\)", re.IGNORECASE)
 
 
 class Rollback(Exception):
@@ -35,7 +45,7 @@ class Rollback(Exception):
     is_plain_rollback = True  # so that telemetry does not report a failure
 
 
-class DriverConnection:
+class DriverConnection(AsyncpgMethods):
     """It holds one of the pool's connections from its first statement to a commit or rollback."""
 
     # What SQLAlchemy's execution options set.
@@ -43,22 +53,49 @@ class DriverConnection:
     readonly = False
     deferrable = False
 
-    _options: dict[str, Any] | None = None  # None until `lend`
     _within: Transaction | None = None
     _tx: Transaction | None = None
     _waiting: object = None  # stands for the call that waits for a connection
-    _never_began: BaseException | None = None  # what kept a statement from its connection
+    _never_began: PoolError | None = None  # what kept a statement from its connection
+    _has_begun = False  # SQLAlchemy has begun a transaction, and will end it
+    # As on psycopg2, each statement after a COMMIT in SQL commits by itself, and none after a
+    # BEGIN does. This holds until `commit` or `rollback`.
+    _autocommit_by_sql: bool | None = None
+    _in_listener = False  # of `connect` or `checkout`
 
-    def __init__(self, pool: Pool, decoders: Decoders) -> None:
-        self.decoders = decoders
-        self._pool = pool
+    def __init__(self, pool: Pool, virtual: VirtualSession) -> None:
+        self.virtual = virtual
+        self.options: dict[str, Any] = {}
+        self._pool = pool._for_session(virtual)
         self._token = trio.lowlevel.current_trio_token()
         # The transaction's block, and then each savepoint's, by SQLAlchemy's name for it.
         self._blocks: list[tuple[str | None, Block]] = []
 
+    def continued(self) -> DriverConnection:
+        """A connection in the same virtual session, with no transaction."""
+        driver = DriverConnection(self._pool, self.virtual)
+        driver.isolation_level = self.isolation_level
+        driver.readonly, driver.deferrable = self.readonly, self.deferrable
+        return driver
+
     def lend(self, options: dict[str, Any], within: Transaction | None) -> None:
-        """From now on it runs statements: with these options, or as savepoints of `within`."""
-        self._options, self._within = options, within
+        """It runs statements with these options, or in savepoints of `within`. Listeners first."""
+        self.options, self._in_listener = options, True
+        self._within = None if within is None else within._for_session(self.virtual)
+
+    def checked_out(self) -> None:
+        self._in_listener = False
+
+    def change_options(self, options: dict[str, Any]) -> None:
+        changed = merged(self.options, options)
+        if self._tx is not None and changed != self.options:
+            raise exc.InvalidRequestError(
+                f"{', '.join(options)}: this cannot change in the middle of a transaction; call "
+                "commit() or rollback() first"
+            )
+        self.options = changed
+        for name in settings_named_by(options):  # they are newer than any SET
+            self.virtual.settings.pop(name, None)
 
     @property
     def in_transaction(self) -> bool:
@@ -78,10 +115,17 @@ class DriverConnection:
     def streaming_cursor(self, prefetch: int) -> Cursor:
         return StreamingCursor(self, prefetch)
 
+    def begin(self) -> None:
+        self._has_begun = True
+
     def commit(self) -> None:
-        wait(self._commit())
+        try:
+            wait(self._commit())
+        finally:
+            self._has_begun, self._autocommit_by_sql = False, None
 
     def rollback(self) -> None:
+        self._has_begun, self._autocommit_by_sql = False, None
         self._waiting = self._never_began = None
         if self._blocks:
             wait(self.leave(None, keep=False))
@@ -104,15 +148,48 @@ class DriverConnection:
             tx._mark_dropped()
         soon(self._token, clean_up)
 
-    def run_async(self, function: object) -> None:
-        raise _dbapi.NotSupportedError(
-            "there is no asyncpg connection to give; register codecs by open_pool(setup=...)"
-        )
+    def forget_traceback(self) -> None:
+        """After a failure, which the transaction remembers as the reason why it cannot commit.
+
+        That exception's frames hold the Session, and SQLAlchemy's finalizer holds us. So a Session
+        that is dropped unclosed would never be collected, and would keep its connection.
+        """
+        if self._tx is not None and self._within is None:
+            state = self._tx._state
+            if state.abort_cause is not None:
+                state.abort_cause = _summary(state.abort_cause)
+
+    def ask(self, sql: str) -> Any:
+        """One value, as the user's next statement would see it. This leaves nothing open."""
+        if (tx := self._tx or self._within) is not None:
+            return wait(tx.fetchval(sql))
+        return wait(self._pool.fetchval(sql, **self._transaction_options()))
 
     # What the cursors and the dialect await.
 
+    async def run_script(self, sql: str, args: Sequence[Any]) -> Result:
+        """Gives the last statement's result."""
+        statements = await run_steps(statements_of(sql, args))
+        if self._in_listener or self._within is not None or len(self._blocks) > 1:
+            # The transaction is not this SQL's to end, so the pool will refuse a COMMIT.
+            return (await self.run(statements))[-1]
+        done = 0
+        for control, members in itertools.groupby(statements, control_of):
+            group = list(members)
+            done += len(group)
+            if control is not None and control != "begin":
+                result = await self._end_by_sql(control)
+                continue
+            if control == "begin" or done < len(statements):
+                # In a script, a later COMMIT or ROLLBACK decides about these even without a BEGIN.
+                self._autocommit_by_sql = False
+            result = (await self.run(group))[-1]
+        return result
+
     async def run(self, statements: Iterable[Statement]) -> list[Result]:
-        if self._tx is None and self.autocommit:
+        if self._in_listener:
+            return [await self._run_for_listener(statement) for statement in statements]
+        if self._tx is None and self._commits_each_statement:
             return await self._run_alone(list(statements))
         return await (self._tx or await self.transaction()).batch(statements)
 
@@ -122,7 +199,7 @@ class DriverConnection:
             return self._tx or await self._begin()
         except (trio.Cancelled, Exception) as error:
             if self._never_began is None and not isinstance(error, trio.BusyResourceError):
-                self._never_began = error
+                self._never_began = _summary(error)
             raise
 
     @enable_ki_protection
@@ -145,6 +222,37 @@ class DriverConnection:
             self._tx = None
         await _exit([block for _, block in blocks], keep)
 
+    @property
+    def _commits_each_statement(self) -> bool:
+        if self._autocommit_by_sql is not None:
+            return self._autocommit_by_sql
+        return self.autocommit or self._in_listener
+
+    async def _copy(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
+        target: Transaction | Pool
+        if self._tx is not None or (self._has_begun and not self._commits_each_statement):
+            target = await self.transaction()
+        elif self._within is not None:
+            target = self._within
+        else:
+            # SQLAlchemy knows of no transaction, so its `commit()` would never reach us.
+            target, options = self._pool, options | self._transaction_options()
+        try:
+            status: str = await getattr(target, method)(*args, **options)
+        finally:
+            self.forget_traceback()
+        return status
+
+    async def _end_by_sql(self, control: Control) -> Result:
+        command, _, chain = control.partition(" ")
+        if command == "commit":
+            await self._commit()
+        else:
+            self._never_began = None
+            await self.leave(None, keep=False)
+        self._autocommit_by_sql = not chain
+        return Result([], command.upper(), [])
+
     async def _commit(self) -> None:
         if self._blocks:
             return await self.leave(None, keep=True)
@@ -152,15 +260,17 @@ class DriverConnection:
             self._check_can_begin()
         finally:
             self._never_began = None
-        if not self.autocommit:  # whose statements are stored, so it is too late to cancel
+        if not self._commits_each_statement:  # those are stored, so it is too late to cancel
             await trio.lowlevel.checkpoint()
         return None
 
     @enable_ki_protection
     async def _begin(self) -> Transaction:
         self._check_can_begin()
-        if self.autocommit:
-            raise _dbapi.NotSupportedError("streams and savepoints do not work under AUTOCOMMIT")
+        if self._commits_each_statement:
+            raise _dbapi.NotSupportedError(
+                "streams and savepoints do not work under AUTOCOMMIT, or after a COMMIT in SQL"
+            )
         block: Block
         if (tx := self._within) is not None:
             block = tx.savepoint()
@@ -186,38 +296,57 @@ class DriverConnection:
             raise TransactionAborted(
                 "a statement failed or was cancelled before it had a connection, so this "
                 "transaction cannot go on; call rollback() first",
-                is_retryable(cause),
+                cause.retryable,
             ) from cause
 
     def _transaction_options(self) -> dict[str, Any]:
-        if self._options is None:
-            raise _dbapi.NotSupportedError(
-                "SQL in a 'connect' or 'checkout' listener would run without its tenant, and "
-                "last for one transaction; use the pool's settings=, or a 'begin' listener"
-            )
-        options = self._options.copy()
-        if self.isolation_level and not self.autocommit and options.get("isolation") is None:
-            options["isolation"] = self.isolation_level
+        options = self.options.copy()
+        if self.isolation_level not in (None, "autocommit") and not self._autocommit_by_sql:
+            options.setdefault("isolation", self.isolation_level)
         if self.readonly:
             options["read_only"] = True
         if self.deferrable:
             options["deferrable"] = True
         return options
 
+    async def _run_for_listener(self, statement: Statement) -> Result:
+        """It commits at once, and its SET is a default: what the options name wins over it."""
+        if self._within is not None:
+            raise _dbapi.NotSupportedError(
+                "SQL in a 'connect' or 'checkout' listener would change the transaction given as "
+                "within=; give that transaction the settings, and use an engine with no such SQL"
+            )
+        if _SETS_LOCALLY.search(statement.sql):
+            raise _dbapi.NotSupportedError(
+                "each statement of a 'connect' or 'checkout' listener commits at once, which would "
+                "undo a local setting; use plain SET, or a 'begin' listener"
+            )
+        earlier = self.virtual.settings.copy()
+        try:
+            return (await self._run_alone([statement]))[0]
+        finally:
+            for name in settings_named_by(self.options):
+                self.virtual.settings.pop(name, None)
+                if name in earlier:  # a SET in one of the Session's earlier transactions
+                    self.virtual.settings[name] = earlier[name]
+
     async def _run_alone(self, statements: list[Statement]) -> list[Result]:
         """AUTOCOMMIT. Whatever can be a transaction of its own is one, and keeps the promises."""
         options, single = self._transaction_options(), len(statements) == 1
-        if not (single and _MAY_COMMIT.match(statements[0].sql)):
+        if not (single and first_words(statements[0].sql, 1) in (["call"], ["do"])):
             try:
                 return await self._pool.batch(statements, **options)
             except asyncpg.ActiveSQLTransactionError:  # VACUUM and the like, before they start
                 if not single:
                     raise
-        sql, args = statements[0].sql, statements[0].args
-        rows = await self._pool.fetch(sql, *args, autocommit=True, **options)
-        result = Result(rows, "", [])
-        result.columns = tuple(Column(name, 0) for name in (rows[0].keys() if rows else ()))
-        return [result]
+        return [await self._pool._autocommit_result(statements[0], **options)]
+
+
+def _summary(error: BaseException) -> PoolError:
+    """What a later error needs to know of this one, without its traceback."""
+    summary = PoolError(describe(error))
+    summary.retryable = is_retryable(error)
+    return summary
 
 
 async def _exit(blocks: Sequence[Block], keep: bool) -> None:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import AsyncIterator
 from typing import Any, Unpack
 
 import sqlalchemy
-from sqlalchemy import exc
 from sqlalchemy.dialects import registry
-from sqlalchemy.engine.base import OptionEngine
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncResult, AsyncSession
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncResult
 from sqlalchemy.ext.asyncio.base import asyncstartablecontext
-from sqlalchemy.pool import PoolProxiedConnection
 
 from trio_pgpool import Pool, Transaction, TransactionOptions
 
-from ._dialect import Dialect, NoPool
+from ._dialect import Dialect
+from ._options import checked
+from ._stock import refuse_stock_session
+from ._sync import SyncEngine
 
 _ABOUT_CONNECTIONS = {
     *("async_creator", "connect_args", "creator", "max_overflow", "native_inet_types", "pool"),
@@ -36,73 +35,20 @@ def create_engine(pool: Pool, /, **options: Any) -> Engine:
     if refused := sorted(_ABOUT_CONNECTIONS & options.keys()):
         raise TypeError(f"{', '.join(refused)}: the pool makes the connections; see open_pool")
     if refused := sorted(TransactionOptions.__annotations__.keys() & options.keys()):
-        raise TypeError(f"{', '.join(refused)}: give it to Session, connect() or begin()")
+        raise TypeError(
+            f"{', '.join(refused)}: give it to Session, connect(), begin() or execution_options()"
+        )
     registry.register("postgresql.trio_pgpool", Dialect.__module__, Dialect.__name__)
     url = "postgresql+trio_pgpool://"
-    return Engine(sqlalchemy.create_engine(url, trio_pgpool=pool, **options))
+    execution_options = options.pop("execution_options", None) or {}
+    stock = sqlalchemy.create_engine(url, trio_pgpool=pool, **options)
+    return Engine(SyncEngine(stock, execution_options))
 
 
-class EngineWithOptions(OptionEngine):
-    """A view of an engine. Its connections have their options before any listener can run SQL."""
-
-    def __init__(
-        self, engine: sqlalchemy.Engine, options: dict[str, Any], within: Transaction | None
-    ) -> None:
-        if isinstance(engine, EngineWithOptions):
-            raise exc.InvalidRequestError("this engine has transaction options already")
-        # Each session makes one. OptionEngine's own way makes a logger and a list of listeners too.
-        vars(self).update(vars(engine), _proxied=engine, dispatch=engine.dispatch)
-        self._options, self._within = options, within
-
-    def raw_connection(self) -> PoolProxiedConnection:
-        assert isinstance(self.pool, NoPool)
-        return self.pool.connect_with(self._options, self._within)
-
-    def execution_options(self, **options: Any) -> Any:
-        engine = self._proxied.execution_options(**options)
-        return EngineWithOptions(engine, self._options, self._within)
-
-
-def pool_of(engine: Any) -> Pool:
-    if not isinstance(dialect := getattr(engine, "dialect", None), Dialect):
+def with_options(engine: Any, options: dict[str, Any], within: Transaction | None) -> SyncEngine:
+    if not isinstance(engine, SyncEngine):  # it would ignore them
         raise TypeError("this engine is not from trio_pgpool.sqlalchemy.create_engine")
-    return dialect.pool
-
-
-def checked_options(
-    engine: Any, options: dict[str, Any], within: Transaction | None
-) -> dict[str, Any]:
-    """A copy that the caller's later changes do not reach. `engine` may be unknown yet."""
-    if within is not None:
-        if not isinstance(within, Transaction):
-            raise TypeError(f"within must be an open Transaction, not {type(within).__name__}")
-        if options:
-            raise TypeError(f"{', '.join(options)}: with within=, give it to that transaction")
-    if engine is not None:
-        pool_of(engine).transaction(**options)  # which checks them, and is never entered
-    if options.get("settings") is not None:
-        return options | {"settings": dict(options["settings"])}
-    return options
-
-
-def _refuse_stock_session() -> None:
-    """Raise if an `AsyncSession` that is not ours is unwrapping its bind.
-
-    Its `async with` would end in asyncio's "no running event loop", even after a commit, and that
-    would hide any later error of ours. SQLAlchemy offers no hook this early, hence the stack.
-    """
-    caller = sys._getframe(2)
-    if caller.f_code.co_name != "_get_sync_engine_or_connection":
-        return
-    frame = caller.f_back
-    if frame is not None and frame.f_code.co_name == "<dictcomp>":  # `binds`, on Python 3.11
-        frame = frame.f_back
-    kind = type(frame and frame.f_locals.get("self"))
-    if issubclass(kind, AsyncSession) and kind.__aexit__ is AsyncSession.__aexit__:
-        raise TypeError(
-            f"{kind.__name__} needs asyncio. Use trio_pgpool.sqlalchemy.Session in its place, as "
-            "async_sessionmaker's class_, or as a further base of your own session class"
-        )
+    return engine.with_options(options, within)
 
 
 class Connection(AsyncConnection):
@@ -112,7 +58,7 @@ class Connection(AsyncConnection):
 
     @property
     def _proxied(self) -> sqlalchemy.Connection:
-        _refuse_stock_session()
+        refuse_stock_session()
         return self.sync_connection or self._raise_for_not_started()
 
     async def __aexit__(self, type_: object, value: object, traceback: object) -> None:
@@ -139,7 +85,7 @@ class Engine(AsyncEngine):
 
     @property
     def sync_engine(self) -> sqlalchemy.Engine:
-        _refuse_stock_session()
+        refuse_stock_session()
         return self._sync_engine
 
     @sync_engine.setter
@@ -152,8 +98,7 @@ class Engine(AsyncEngine):
         """A connection whose transactions have these options, as a :class:`Session`'s do."""
         if within is None and not options:
             return Connection(self)
-        checked = checked_options(self.sync_engine, dict(options), within)
-        return Connection(Engine(EngineWithOptions(self.sync_engine, checked, within)))
+        return Connection(Engine(with_options(self.sync_engine, checked(options, within), within)))
 
     @contextlib.asynccontextmanager
     async def begin(
@@ -165,5 +110,5 @@ class Engine(AsyncEngine):
             yield connection
 
     def execution_options(self, **options: Any) -> Engine:
-        """As SQLAlchemy's."""
+        """As SQLAlchemy's. It also takes the options of :meth:`connect`, but for ``within``."""
         return Engine(self.sync_engine.execution_options(**options))

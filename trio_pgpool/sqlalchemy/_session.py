@@ -19,14 +19,18 @@ from sqlalchemy.ext.asyncio import (
 
 from trio_pgpool import Transaction, TransactionOptions
 
-from ._engine import Connection, Engine, EngineWithOptions, checked_options, pool_of
+from ._engine import Connection, Engine, with_options
+from ._options import NAMES, checked, merged, options_in
+from ._stock import making_our_session
+from ._sync import SyncConnection, SyncEngine
 
 
 class Session(AsyncSession):
     """SQLAlchemy's ``AsyncSession``, for Trio. Each of its transactions is one of the pool's.
 
     It takes ``AsyncSession``'s arguments, and those of :meth:`trio_pgpool.Pool.transaction`, which
-    hold again after each commit or rollback. If it is dropped unclosed, it rolls back.
+    hold again after each commit or rollback. A ``SET`` lasts until it closes. If it is dropped
+    unclosed, it rolls back.
 
     Args:
         bind: An engine from :func:`create_engine`, or one of its connections.
@@ -43,11 +47,19 @@ class Session(AsyncSession):
         **options: Any,
     ) -> None:
         ours = {n: options.pop(n) for n in TransactionOptions.__annotations__ if n in options}
-        super().__init__(bind, **options)
-        ours = checked_options(self.sync_session.bind, ours, within)
+        ours = checked(ours, within)
+        if execution_options := options.get("execution_options"):  # from SQLAlchemy 2.1
+            ours = merged(checked(options_in(execution_options), within), ours)
+            options["execution_options"] = {
+                name: value for name, value in execution_options.items() if name not in NAMES
+            }
+        with making_our_session():
+            super().__init__(bind, **options)
         binder = _Binder(self.sync_session, ours, within)
-        if isinstance(bind, AsyncEngine) and (ours or within is not None):
-            self.bind = Engine(binder.with_options(bind.sync_engine))  # so it keeps the tenant too
+        if isinstance(bind, AsyncEngine):
+            view = binder.with_options(bind.sync_engine)
+            if view is not bind.sync_engine:
+                self.bind = Engine(view)  # so it keeps the tenant too
         self._is_ready = True
 
     async def __aexit__(self, type_: object, value: object, traceback: object) -> None:
@@ -112,10 +124,28 @@ class _Begin(AsyncSessionTransaction):
         return self
 
 
+class _Bind:
+    """An engine as one Session uses it: each connection continues the one before."""
+
+    def __init__(self, engine: SyncEngine) -> None:
+        self._engine, self._pool = engine, engine.private_pool()
+
+    def connect(self) -> SyncConnection:
+        return SyncConnection(self._engine, self._pool)
+
+    # SQLAlchemy files a transaction's connection under its engine, and looks it up by this object.
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._engine
+
+    def __hash__(self) -> int:
+        return hash(self._engine)
+
+
 class _Binder:
     """Gives the transaction options to each engine that one blocking session picks.
 
-    It stands in for two methods of that one object, and so works with any `sync_session_class`,
+    It stands in for three methods of that one object, and so works with any `sync_session_class`,
     with `binds`, and with a `get_bind` of the user's own.
     """
 
@@ -126,7 +156,10 @@ class _Binder:
         self._options = options
         self._session = weakref.ref(session)  # a cycle would keep all its objects alive
         self._views: dict[sqlalchemy.Engine, sqlalchemy.Engine] = {}
-        vars(session).update(get_bind=self._get_bind, _connection_for_bind=self._connect)
+        self._binds: dict[SyncEngine, _Bind] = {}
+        vars(session).update(
+            get_bind=self._get_bind, _connection_for_bind=self._connect, _close_impl=self._close
+        )
 
     def _get_bind(self, *args: Any, **options: Any) -> Any:
         session: Any = self._session()
@@ -135,7 +168,17 @@ class _Binder:
     def _connect(self, bind: Any, *args: Any, **options: Any) -> Any:
         session: Any = self._session()
         bind = self.with_options(bind)
+        if isinstance(bind, SyncEngine):
+            if bind not in self._binds:
+                self._binds[bind] = _Bind(bind)
+            bind = self._binds[bind]
         return type(session)._connection_for_bind(session, bind, *args, **options)
+
+    def _close(self, *args: Any, **options: Any) -> None:
+        """Behind `close`, `reset` and `invalidate`. A session that is used again starts clean."""
+        session: Any = self._session()
+        self._binds.clear()
+        type(session)._close_impl(session, *args, **options)
 
     def with_options(self, bind: Any) -> Any:
         if (view := self._views.get(bind)) is not None:
@@ -148,7 +191,6 @@ class _Binder:
                     "transactions; give the options to engine.connect() instead"
                 )
             return bind
-        pool_of(bind)  # another engine would ignore the options
-        view = bind if plain else EngineWithOptions(bind, self._options, self._within)
+        view = with_options(bind, self._options, self._within)
         self._views[bind] = self._views[view] = view
         return view
