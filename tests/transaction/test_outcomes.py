@@ -98,7 +98,7 @@ async def test_a_seed_does_not_reach_the_next_transaction(pool, seeding):
     await pool.execute("create function sow() returns void language sql as 'select setseed(0.5)'")
     drawn = set()
     for _ in range(3):
-        await pool.execute(seeding)
+        await pool.execute(f"{seeding}; select")
         drawn.add(await pool.fetchval("select random()"))
     assert len(drawn) == 3
 

@@ -338,7 +338,7 @@ async def test_a_default_left_behind_cannot_make_the_reset_wait_for_a_safe_snaps
         await writer.execute("insert into items values (1)")
         await pool.execute(
             "set session characteristics as transaction"
-            " isolation level serializable, read only, deferrable"
+            " isolation level serializable, read only, deferrable; select"
         )
         assert (await stored(pool), proxy.logins) == ([], 1)
 

@@ -308,7 +308,8 @@ async def test_an_unknown_pooler_gets_nothing_that_pgdog_mishandles(logged_serve
         open_fault_proxy(logged_server.dsn, imitate="pooler") as proxy,
         open_pool(proxy.dsn, size=1) as pool,
     ):
-        await pool.execute("create temp table litter (); table litter")
+        async with pool.transaction() as tx:
+            await tx.execute("create temp table litter ()")
         assert await pool.fetchval("select count(*) from pg_class where relname = 'litter'") == 0
     log = logged_server.log_path.read_text()
     assert not re.search(r"statement: .*;|(statement|<unnamed>): (UNLISTEN|DISCARD)", log)

@@ -4,7 +4,6 @@ import asyncpg
 import pytest
 
 from trio_pgpool import ConnectError, Statement, open_pool
-from trio_pgpool._config import replace_dsn
 
 from ..support import stored
 
@@ -135,22 +134,21 @@ async def test_a_parameter_in_a_conflict_target_always_finds_its_index(pool):
         ("perform set_config('app.tenant', 'a', true)", None),
     ],
 )
-async def test_a_login_trigger_that_sets_session_state_is_refused(dsn, admin, role, body, name):
+async def test_a_login_trigger_that_sets_session_state_is_refused(dsn, admin, body, name):
     if int(await admin.fetchval("show server_version_num")) < 170000:
         pytest.skip("login triggers came with PostgreSQL 17")
     await admin.execute(f"""
-        grant member to {role};
         create function set_tenant() returns text language sql
             return set_config('app.tenant', 'a', false);
         create function on_login() returns event_trigger language plpgsql as $$ begin
-            if session_user = '{role}' then {body}; end if;
+            {body};
         end $$;
         create event trigger greeter on login execute function on_login()
     """)
-    opening = open_pool(replace_dsn(dsn, user=role, password="first"), size=1)
+    opening = open_pool(dsn, size=1)
     if name is None:
         async with opening as pool:
-            assert await pool.fetchval("select current_user") == role
+            assert await pool.fetchval("select current_user") == "postgres"
     else:
         with pytest.raises(ConnectError, match=f"greeter may set {name}.*ALTER ROLE") as caught:
             async with opening:

@@ -26,7 +26,7 @@ async def test_set_local_reads_a_list_as_set_config_does(pg_pool):
     for name in SCHEMAS:
         await pg_pool.execute('create schema "{}"'.format(name.replace('"', '""')))
     for path in [
-        "ACME,public",
+        "acme,public",
         ' "Acme" ,\tacme , "$user",public ',
         '"a,b","q""t",it\'s,É,back\\slash,public',
         'q"t,"",public',

@@ -71,7 +71,5 @@ def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
         if not count % ITEMS_PER_STEP:
             yield
     if is_sql and "execute" not in names:
-        # Tokens leave out the commas that tell whether a `set_config` is local.
-        sets_session = body_effects(body) & Effect.SETS_SESSION
-        return names, body_effects(" ".join(code)) & ~Effect.SETS_SESSION | sets_session
+        return names, body_effects(" ".join(code))
     return names | set(_WORD.findall(body.lower())), body_effects(" ".join(words) or body)

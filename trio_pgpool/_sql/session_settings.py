@@ -26,7 +26,7 @@ def set_config_name(text: str, parenthesis: int) -> str | None:
         if kind == "mark":
             depth += (call[start] == "(") - (call[start] == ")")
             if not depth:
-                if re.search(r",\s*true\s*$", call[:start]):
+                if re.search(r"[,\s]true\s*$", call[:start]):
                     return None
                 break
     name = _LITERAL_NAME.match(call)

@@ -11,7 +11,7 @@ from .._config import check_flag
 from .._errors import RowCountError
 from .._sql import Sql, resolve
 from .._steps import ITEMS_PER_STEP, Steps
-from .._wire import Column, Notice, Pipeline, Session, prepare, session_state_refused
+from .._wire import Column, Notice, Pipeline, Session, prepare
 from .rows import detached
 
 
@@ -135,13 +135,6 @@ async def run_batch(
         results.append(result)
 
     pipeline = Pipeline(session, on_result)
-    current = session.current
-    current.is_batch = len(statements) > 1
-    commands = set()
-    for statement in statements:
-        added = await pipeline.add(statement.sql, statement.args, None)
-        commands.add(added.traits.only_sets_state)
-    if is_last and commands and None not in commands and current.options.virtual is None:
-        raise session_state_refused(min(filter(None, commands)))
+    await pipeline.add_batch([(statement.sql, statement.args) for statement in statements])
     await pipeline.flush(is_last)
     return results

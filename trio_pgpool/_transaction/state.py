@@ -105,7 +105,7 @@ class TransactionState:
             await self._admit_rollback(sql if method == "execute" else None)
         checkout = self.checkout
         session = checkout.session
-        executions, writes = session.executions, session.current.writes
+        executions, writes = session.executions, session.writes
         self.busy = True
         try:
             await checkpoint_if_cancelled()
@@ -113,7 +113,7 @@ class TransactionState:
                 await checkout.cleaned_up()
             session.check_usable()
             if joined is not None:
-                session.codec.json_loads = joined.json_loads
+                session.decode_json_by(joined.json_loads)
             replays = 2 if replay and not executions else 0
             with self._observer.statement(method, sql, sets) if self._observer else _UNOBSERVED:
                 while True:
@@ -131,8 +131,7 @@ class TransactionState:
         finally:
             self.busy = False
         self.abort_cause = None  # if there was one, this call was a ROLLBACK TO
-        if self.savepoints or session.current.savepoint_commands or joined:
-            self._note_call(session, writes, joined, has_run=True)
+        self._note_call(session, writes, joined, has_run=True)
         return result
 
     def _note_call(
@@ -141,13 +140,12 @@ class TransactionState:
         """Keep track of whose work each savepoint's rollback would undo."""
         if not self.is_open:
             return
-        current = session.current
-        commands, current.savepoint_commands = current.savepoint_commands, ()
+        commands = session.take_savepoint_commands()
         if joined is not None:
-            session.codec.json_loads = None
+            session.decode_json_by(None)
         if has_run and (commands or self.savepoints):
             self.savepoints = self.savepoints or OpenSavepoints()
-            lost = self.savepoints.note_call(joined, commands, wrote=current.writes != writes)
+            lost = self.savepoints.note_call(joined, commands, wrote=session.writes != writes)
             self.abort_cause = self.abort_cause or lost
 
     async def _admit_rollback(self, sql: str | None) -> None:

@@ -6,7 +6,6 @@ from .copy import copy_in, copy_out, copyable_query, format_options
 from .copy_rows import Destination, Take
 from .ending import autocommit, clean_up, commit, recover
 from .guard import traits_of
-from .leftovers import session_state_refused
 from .login import Login, Search, log_in, visit
 from .notices import Notices
 from .pipeline import Pipeline

@@ -11,6 +11,7 @@ from .._steps import BYTES_PER_STEP
 from . import flights
 from .cache import Prepared, raise_if_stale
 from .codec import Notice
+from .leftovers import session_state_refused
 from .notices import Notices
 from .prepare import prepare, remembered
 from .protocol import Column, messages
@@ -43,6 +44,16 @@ class Pipeline:
         statement = await prepare(self._session, sql, record_class)
         self._queue(statement, args)
         return statement
+
+    async def add_batch(self, statements: Sequence[tuple[str, Sequence[Any]]]) -> None:
+        current = self._session.current
+        current.is_batch = len(statements) > 1
+        commands = set()
+        for sql, args in statements:
+            commands.add((await self.add(sql, args, None)).traits.only_sets_state)
+        only_sets_state = commands and None not in commands
+        if only_sets_state and current.is_single_call and current.options.virtual is None:
+            raise session_state_refused(min(filter(None, commands)))
 
     async def repeat(
         self, statement: Prepared, args: Sequence[Any], record_class: type | None

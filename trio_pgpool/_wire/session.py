@@ -217,6 +217,19 @@ class Session:
         self._on_reset = on_reset
         return True
 
+    @property
+    def writes(self) -> int:
+        """How many of the transaction's statements so far may have written."""
+        return self.current.writes
+
+    def take_savepoint_commands(self) -> tuple[tuple[str, str], ...]:
+        """Those in the SQL since the last call, each with its savepoint's name."""
+        commands, self.current.savepoint_commands = self.current.savepoint_commands, ()
+        return commands
+
+    def decode_json_by(self, loads: Callable[[str], object] | None) -> None:
+        self.codec.json_loads = loads
+
     def stop_noting(self) -> None:
         """Let go of the last transaction's list of notices."""
         self.codec.on_notice = None
