@@ -3,6 +3,7 @@
 import io
 import sys
 from dataclasses import dataclass
+from decimal import Decimal
 
 import asyncpg
 import pytest
@@ -142,3 +143,79 @@ async def test_a_templates_values_stay_data(pool, value):
 async def test_a_template_that_could_be_misread_is_refused(pool, source):
     with pytest.raises(ValueError, match=r"template|format|longer"):
         await pool.fetch(t(source, x="x"))
+
+
+HITS = """
+    create table hit (at timestamp, n int, big bigint, price numeric, tags text[], name text);
+    create table visit (at date, n bigint, name varchar);
+    insert into hit select timestamp '2031-01-30' + n * interval '17 hours', n, n * 3, n / 4.0,
+        array['a', n % 2 || ''], 'x' || n % 3 from generate_series(1, 9) n;
+    insert into visit select at, big, name from hit
+"""
+VARIABLES = {"unit": "month", "same": "month", "k": 2, "zone": "Asia/Tokyo", "word": "x1"}
+MONTH = "date_trunc({unit}, at)"
+REPEATED = [
+    f"select {MONTH}, count(*) from hit group by {MONTH}",
+    'select DATE_TRUNC( {unit} , h.at) m from hit h group /* */ by date_trunc({unit},"at")',
+    f"select {MONTH} from hit group by 1 having {MONTH} > '2031-01-01' order by {MONTH} desc",
+    f"select {MONTH} as m, grouping({MONTH}) from hit group by rollup ({MONTH}, n)",
+    f"select distinct {MONTH} from hit order by {MONTH} nulls last",
+    f"select distinct on ({MONTH}) n from hit order by {MONTH}, n",
+    f"select array_agg(distinct {MONTH} order by {MONTH}) from hit",
+    f"select rank() over (order by {MONTH}), sum(count(*)) over w from hit group by {MONTH} "
+    f"window w as (partition by {MONTH})",
+    f"with m as (select {MONTH} from hit group by {MONTH}) select * from m union all "
+    f"(select {MONTH} from visit group by {MONTH})",
+    "select date_trunc({unit.lower()}, at) from hit group by date_trunc({unit.lower()}, at)",
+    "select n / {k} * {k} low, 1 + big / {k}, price / {k} from hit "
+    "group by n / {k}, big / {k}, price / {k}",
+    "select h.n / {k}, v.n / {k} from hit h, visit v group by v.n / {k}, h.n / {k}",
+    "select {k} * -n, {k} * -price from hit group by {k}*-n, {k}*-price",
+    "select at at time zone {zone} at from hit group by at at time zone {zone}",
+    "select case when n > {k} then {word} else {unit} end from hit "
+    "group by case when n > {k} then {word} else {unit} end",
+    "select n between {k} and {k} + 3 and true, name not in ({word}, {unit}), tags[{k}] from hit "
+    "group by n between {k} and {k} + 3, name not in ({word}, {unit}), tags[{k}]",
+    "select name is distinct from {word}, n + {k}::int, substring(name from {k}::int) from hit "
+    "group by name is distinct from {word}, n + {k}::int, substring(name from {k}::int)",
+    "select (select max(v.n) from visit v where v.n < h.n * {k}) from hit h "
+    "group by (select max(v.n) from visit v where v.n < h.n * {k})",
+    "select distinct {word}::text, {word}, n from hit order by {word}::text, n",
+    "select distinct on (name) (n + 1) * {k} from hit group by name, (n + 1) * {k} order by name,1",
+    # These give one variable two types.
+    "select count(*) from hit where n = {k} or big = {k} group by name limit {k}",
+    "select n / {k} from hit group by n / {k} union select n / {k} from (select 0.5 n) p",
+    "select n / {k}, (select max(n / {k}) from (select 0.5 n) s) from hit group by n",
+    "select {k} + n, {k} + n * price from hit group by {k} + n, n, price",
+]
+
+
+@needs_templates
+async def test_a_repeated_variable_gives_what_its_literal_gives(pool):
+    await pool.execute(HITS)
+    literals = {name: repr(value) for name, value in VARIABLES.items()}
+    async with pool.transaction() as tx:
+        for source in REPEATED:
+            wanted = await tx.fetch(source.replace(".lower()", "").format(**literals))
+            found = await tx.fetch(t(source, **VARIABLES))
+            assert sorted(map(repr, map(tuple, found))) == sorted(map(repr, map(tuple, wanted)))
+
+
+@needs_templates
+async def test_uses_of_a_variable_are_joined_only_where_they_must_be(pool):
+    await pool.execute(HITS)
+    month = t(MONTH, unit="month")
+    assert len(await pool.fetch(t("select {m} from hit group by {m}", m=month))) == 2
+    pair = t("select distinct {a}, {b} from hit", a=month, b=t(MONTH, unit="year"))
+    assert {year.month for _, year in await pool.fetch(pair)} == {1}
+    source = "select distinct current_query(), n + {a}, n + {b}, big + {a} from hit"
+    equal, unequal = [await pool.fetchval(t(source, a=1, b=b)) for b in (1, 2)]
+    assert equal == unequal
+    assert "big + $3" in equal
+    source = "insert into hit (n, big) select distinct on (n) {k}, {k} from visit order by n"
+    assert await pool.execute(t(source, k=1)) == "INSERT 0 9"
+    sorted_by = t("select distinct {word}, name from hit where n = 3 order by {word}", word="w")
+    assert await pool.fetch(sorted_by) == [("w", "x0")]
+    scales = iter([Decimal("1.0"), Decimal("1.00")])
+    source = "select distinct ({next(s)}::numeric)::text, ({next(s)}::numeric)::text"
+    assert await pool.fetchrow(t(source, s=scales)) == ("1.0", "1.00")
