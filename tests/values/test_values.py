@@ -1,6 +1,7 @@
 """The values that asyncpg alone would cut or bend, by every way to write them."""
 
 import copy
+import dataclasses
 import enum
 import json
 import math
@@ -73,6 +74,8 @@ async def test_numpys_scalars(admin, pg_dsn):
     numpy = pytest.importorskip("numpy")
     await check_stored(admin, pg_dsn, "int", [numpy.int8(4), numpy.float32(5)], ["4", "5"])
     await check_stored(admin, pg_dsn, "numeric[]", [numpy.array([[0.1], [2]])], ["{{0.1},{2.0}}"])
+    await check_stored(admin, pg_dsn, "bool[]", [numpy.array([True, False])], ["{t,f}"])
+    await check_refused(admin, pg_dsn, "date", [numpy.datetime64("NaT", "s")], "None for NULL")
     for kind, values in {
         "int": [numpy.True_, numpy.float32(1.5), numpy.timedelta64(1, "ns")],
         "float8": [numpy.complex128(1j)],
@@ -150,6 +153,31 @@ async def test_json_is_a_python_value_everywhere(dsn, library):
             *[documents[0], documents, ([1], documents)],
         )
         assert row == (documents[0], documents, ([1], documents), (documents[0], None))
+
+
+async def test_orjson_takes_a_uuid_that_was_read(dsn):
+    holder = dataclasses.make_dataclass("Holder", ["id"], frozen=True)
+    async with open_pool(dsn, size=1, json=orjson) as pool:
+        read = await pool.fetchval("select $1::uuid", UUID(int=1))
+        assert read == UUID(int=1)
+        texts = [f'"{read}"', f'{{"a": [["{read}"], {{"id": "{read}"}}]}}']
+        values = [read, {"a": [(read,), holder(read)]}]
+        await check_stored(pool, dsn, "jsonb", values, texts, json=orjson)
+
+
+async def test_a_composite_may_hold_a_domain_with_a_built_in_codec(dsn, admin):
+    await admin.execute("""
+        create domain blob as text; create domain inner_blob as blob;
+        create type boxed as (a blob, b inner_blob, c blob[])
+    """)
+
+    async def setup(types):
+        await types.set_builtin_type_codec("blob", codec_name="bytea")
+
+    value = (b"a", b"b", [b"c"])
+    async with open_pool(dsn, size=1, setup=setup) as pool:
+        assert await pool.fetchval("select $1::boxed", value) == value
+        await check_stored(pool, dsn, "boxed", [value], ["(a,b,{c})"], setup=setup)
 
 
 async def test_a_codec_from_setup_wins(pg_dsn):

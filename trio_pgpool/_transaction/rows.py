@@ -10,12 +10,13 @@ from uuid import UUID
 
 import asyncpg
 
-from .._wire import Row
+from .._wire import Row, items_of
 
 _IMMUTABLE = frozenset(
     {NoneType, bool, int, float, Decimal, str, bytes, UUID}
     | {datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
 )
+_IMMUTABLE_BASES = tuple(_IMMUTABLE)
 
 
 def freeze_row(row: Sequence[Any], width: int) -> Row:
@@ -25,7 +26,7 @@ def freeze_row(row: Sequence[Any], width: int) -> Row:
             isinstance(row, str | bytes | bytearray | Mapping | Set) or not hasattr(row, "__len__")
         ):
             raise TypeError(f"a row must be a sequence of values, not {type(row).__name__}")
-        row = tuple(row)
+        row = tuple(items_of(row))
     if len(row) != width:
         raise ValueError(f"a row has {len(row)} values for {width} columns")
     return row
@@ -61,8 +62,14 @@ def _copied(value: Any) -> Any:
         return {key: _copied(item) for key, item in value.items()}
     if kind is memoryview:
         return bytes(value)
-    if kind.__module__.startswith("asyncpg."):  # immutable, and some break `deepcopy`
+    if any(base.__module__.startswith("asyncpg.") for base in kind.__mro__):
+        return value  # it is immutable, and some break `deepcopy`
+    # A subclass is copied by methods of its own, which need not keep what its base class holds.
+    if isinstance(value, _IMMUTABLE_BASES):
         return value
+    for base in list, tuple:
+        if isinstance(value, base) and kind.__iter__ is not base.__iter__:
+            return base(map(_copied, items_of(value)))
     try:
         return copy.deepcopy(value)
     except TypeError as error:

@@ -1,7 +1,7 @@
 """All that knows asyncpg's connection, trio-asyncio or protocol bytes, and nothing of a pool."""
 
 from .cache import Catalog
-from .codec import BadRow, Notice, Row
+from .codec import BadRow, Notice, Row, items_of
 from .copy import copy_in, copy_out, copyable_query, format_options
 from .copy_rows import Destination, Take
 from .ending import autocommit, clean_up, commit, recover

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import asyncpg
 
 from .._sql import quote_names, quote_text
+from .._steps import run_steps
 from . import copy, flights
 from .codec import BUILT_IN_NAMES, ArraysEncoder, BadRow, CopyEncoder, Row
 from .prepare import prepare
@@ -68,6 +69,7 @@ class Destination:
         codec.kept_encoder = None
         if encoder is None or encoder.row_types:  # a description does not show their fields
             encoder = CopyEncoder(codec, await self.describe(session))
+        await run_steps(encoder.choose_format(rows))
         sql = self._sql(encoder)
         flight = flights.described_copy_in(session.take_preamble(False), self._select, sql)
         _, _, (check, reply) = flight
@@ -125,22 +127,41 @@ class Destination:
         self, session: Session, encoder: CopyEncoder, reply: PendingReply, take: Take
     ) -> str:
         """Encodes while the COPY starts. If this raises, `recover` ends the COPY."""
-        stream = session.stream
-        unsent, count = encoder.header, _FIRST_ROWS
+        stream, sql = session.stream, self._sql(encoder)
+        unsent, count, copied = encoder.header, _FIRST_ROWS, 0
+
+        async def send(data: bytes, *, is_last: bool) -> None:
+            if not reply.kept:
+                await stream.wait(reply)
+            if not reply.settled:
+                session.send(flights.copy_data(data, is_last))
+
+        async def count_copied() -> int:
+            await stream.wait(reply)
+            return int(messages.read_tag(stream.check(reply, sql).tag).removeprefix("COPY "))
+
         while session.state == "copying":  # the server may refuse a row early
+            was_binary, trailer, size_before = encoder.binary, encoder.trailer, encoder.binary_size
             data, taken = await take(count)
-            is_last = taken < count
+            is_last, size = taken < count, len(data)
+            if was_binary and not encoder.binary:  # a COPY has one format, so a second follows
+                split = encoder.binary_size - size_before
+                await send(unsent + data[:split] + trailer, is_last=True)
+                unsent, data, copied = b"", data[split:], await count_copied()
+                sql = self._sql(encoder)
+                reply = await copy.start(session, sql, flights.copy_in(sql))
             unsent += data + encoder.trailer * is_last
             if is_last or len(unsent) >= _BYTES_AT_ONCE // 2:
-                if not reply.kept:
-                    await stream.wait(reply)
-                if not reply.settled:
-                    session.send(flights.copy_data(unsent, is_last))
+                await send(unsent, is_last=is_last)
                 unsent = b""
             if not is_last:
-                count = max(1, min(_MOST_ROWS, count * _BYTES_AT_ONCE // len(data)))
+                count = max(1, min(_MOST_ROWS, count * _BYTES_AT_ONCE // size))
                 await stream.drain()
-        await stream.wait(reply)
-        tag = messages.read_tag(stream.check(reply, self._sql(encoder)).tag)
+        try:
+            copied += await count_copied()
+        except asyncpg.PostgresError as error:
+            if copied:
+                error.add_note(f"the server's line numbers leave out the first {copied} records")
+            raise
         await self.confirm_fields(session, encoder)
-        return tag
+        return f"COPY {copied}"

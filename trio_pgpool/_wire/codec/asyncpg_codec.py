@@ -22,7 +22,9 @@ from ..._steps import BYTES_PER_STEP, Steps
 from ..protocol import Column, PendingReply, messages
 from . import fields
 from .coder import Coder
+from .plain import items_of
 from .registry import AS_TEXT, TypeRegistry
+from .text_format import request_with_texts
 from .type_info import TypeInfo
 
 Notice: TypeAlias = asyncpg.PostgresLogMessage
@@ -204,15 +206,21 @@ class AsyncpgCodec:
         """Write Bind, Execute and Sync. The reply's result starts with the rows and the tag."""
         classes = tuple(map(type, args))
         self.converted, conversions = coder.plans.get(classes) or coder.plan(classes)
+        texts = None
         if conversions:
             args = coder.convert(args, conversions)
-        return self._start(
+            texts = coder.takes_text and coder.take_literals(args)
+        reply = self._start(
             self._protocol.bind_execute(coder.state, args, portal, limit, True, _NO_TIMEOUT)
         )
+        if texts:
+            self.converted = True
+            self.write(memoryview(request_with_texts(bytes(self.take_bound()), texts)))
+        return reply
 
     def encode(self, coder: Coder, args: Sequence[Any]) -> memoryview:
         """A Bind and an Execute."""
-        self.bind(coder, args, 0)
+        self.bind(coder, args if type(args) is tuple else items_of(args), 0)
         return self.take_bound()[: -len(messages.SYNC)]
 
     def decode(self, coder: Coder, pieces: list[bytes]) -> Steps[list[Any]]:

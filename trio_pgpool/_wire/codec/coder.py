@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from .converter import Converter, refusal
+from .converter import Converter, Literal, refusal
 
 _MOST_PLANS = 64
 
@@ -16,12 +16,13 @@ Plan: TypeAlias = tuple[bool, Conversions]
 class Coder:
     """It holds all that it needs, and so outlives the types that a session forgets."""
 
-    __slots__ = ("converters", "places", "plans", "state")
+    __slots__ = ("converters", "places", "plans", "state", "takes_text")
 
     def __init__(self, state: Any, converters: list[Converter], places: list[str]) -> None:
         self.state = state  # asyncpg's PreparedStatementState, with its codecs
         self.converters = converters
         self.places = places  # what an error calls each value
+        self.takes_text = [at for at, one in enumerate(converters) if one.takes_text]
         self.plans: dict[tuple[type, ...], Plan] = {}
 
     def plan(self, classes: tuple[type, ...]) -> Plan:
@@ -48,3 +49,11 @@ class Coder:
             except Exception as error:
                 raise refusal(self.places[at], converted[at], error) from error
         return converted
+
+    def take_literals(self, converted: list[Any]) -> dict[int, str]:
+        """Their texts, by position. Each leaves None in its place."""
+        texts = {}
+        for at in self.takes_text:
+            if type(converted[at]) is Literal:
+                texts[at], converted[at] = converted[at].text, None
+        return texts

@@ -1,72 +1,81 @@
 """The converters of arrays, ranges and composite types, made from those of their parts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import asyncpg
 
-from .converter import Context, Converter, expected
-from .scalars import in_order, quoted
+from .converter import Context, Converter, Literal, expected, literal
+from .plain import fields_of, in_order, is_collection, items_of, to_mapping
+from .scalars import quoted
 
 _MOST_DIMENSIONS = 6
-
-
-def _is_array(value: object) -> bool:
-    return type(value) is list or (
-        isinstance(value, Iterable)
-        and isinstance(value, Sized)
-        and not isinstance(value, str | bytes | bytearray | memoryview | Mapping)
-    )
+_ONE_RANGE = re.compile(
+    r"""\s*(?:empty|[\[(](?:"(?:[^"\\]|\\.)*+"|\\.|[^"\\\])])*+[\])])\s*""",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def _container(
     convert: Callable[[Any], Any],
     to_text: Callable[[Any], str],
     parts: Iterable[Converter],
+    *,
     takes_lists: bool = False,
+    takes_text: bool = False,
 ) -> Converter:
     parts = list(parts)
-    has_text = all(part.to_text for part in parts)
-    binary = all(part.binary for part in parts)
-    return Converter(convert, to_text if has_text else None, binary=binary, takes_lists=takes_lists)
+    return Converter(
+        convert,
+        to_text if all(part.to_text for part in parts) else None,
+        binary=all(part.binary for part in parts),
+        takes_lists=takes_lists,
+        takes_text=takes_text or any(part.takes_text for part in parts),
+    )
 
 
 def _part_text(part: Converter, value: Any, null: str = "") -> str:
-    assert part.to_text is not None
-    return null if value is None else quoted(part.to_text(value))
+    return null if value is None else quoted(part.text_of(value))
+
+
+def _holds_literal(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    return Literal in kinds or (kinds == {list} and any(map(_holds_literal, items)))
 
 
 def array_of(element: Converter, delimiter: str, context: Context) -> Converter:
     """Gives a tuple, in which a list is a further dimension. No converter gives a list."""
 
     def is_dimension(item: object) -> bool:
-        return not (element.takes_lists or isinstance(item, tuple | asyncpg.Record)) and _is_array(
-            item
-        )
+        is_element = element.takes_lists or isinstance(item, tuple | asyncpg.Record)
+        return not is_element and is_collection(item)
 
-    def items_of(value: Any, lengths: list[int]) -> list[Any]:
+    def converted(items: Sequence[Any], lengths: list[int]) -> list[Any]:
         # asyncpg measures only the first of each dimension, and would move the others' elements.
-        if len(value) != lengths[0] or (lengths[1:] and not all(map(is_dimension, value))):
+        if len(items) != lengths[0] or (lengths[1:] and not all(map(is_dimension, items))):
             raise ValueError("non-homogeneous array")
         if lengths[1:]:
-            return [items_of(item, lengths[1:]) for item in value]
-        if element.ready.issuperset(map(type, value)):
-            return list(value)
-        return [element.apply(item, context) for item in value]
+            return [converted(items_of(item), lengths[1:]) for item in items]
+        if element.ready.issuperset(map(type, items)):
+            return list(items)
+        return [element.apply(item, context) for item in items]
 
-    def convert(value: Any) -> tuple[Any, ...]:
-        if not _is_array(value):
+    def convert(value: Any) -> tuple[Any, ...] | Literal:
+        if not is_collection(value):
             raise TypeError(
                 f"a sized iterable container expected (got type {type(value).__name__!r})"
             )
-        lengths = [len(value)]
-        first: Any = next(iter(value), None)
-        while is_dimension(first):
+        first = outermost = items_of(value)
+        lengths = [len(first)]
+        while len(first) and is_dimension(first[0]):
+            first = items_of(first[0])
             lengths.append(len(first))
-            first = next(iter(first), None)
             if len(lengths) > _MOST_DIMENSIONS:
                 raise ValueError(f"an array has at most {_MOST_DIMENSIONS} dimensions")
-        items = items_of(value, lengths)
+        items = converted(outermost, lengths)
+        if element.takes_text and _holds_literal(items):
+            return Literal(to_text(items))
         return tuple(items) if all(lengths) else ()
 
     def to_text(items: Any) -> str:
@@ -80,53 +89,63 @@ def array_of(element: Converter, delimiter: str, context: Context) -> Converter:
 
 
 def range_of(bound: Converter, context: Context) -> Converter:
-    def convert(value: Any) -> asyncpg.Range[Any]:
+    def convert(value: Any) -> asyncpg.Range[Any] | Literal:
+        if isinstance(value, str):
+            return literal(value)
         if isinstance(value, tuple | list):  # asyncpg's short form, with both ends included
-            if len(value) > 2:
-                raise ValueError(f"expected 0, 1 or 2 elements in range (got {len(value)})")
-            lower, upper = [*value, None, None][:2]
-            value = asyncpg.Range(lower, upper, upper_inc=True, empty=not value)
+            if len(ends := items_of(value)) > 2:
+                raise ValueError(f"expected 0, 1 or 2 elements in range (got {len(ends)})")
+            lower, upper = [*ends, None, None][:2]
+            value = asyncpg.Range(lower, upper, upper_inc=True, empty=not ends)
         elif not isinstance(value, asyncpg.Range):
-            raise expected("a list, a tuple or a Range", value)
-        return asyncpg.Range(
-            bound.apply(value.lower, context),
-            bound.apply(value.upper, context),
-            lower_inc=value.lower_inc,
-            upper_inc=value.upper_inc,
-            empty=value.isempty,
+            raise expected("a list, a tuple, a Range or a str", value)
+        lower, upper, lower_inc, upper_inc, empty = fields_of(
+            asyncpg.Range, value, "lower", "upper", "lower_inc", "upper_inc", "isempty"
         )
+        lower, upper = bound.apply(lower, context), bound.apply(upper, context)
+        whole = asyncpg.Range(lower, upper, lower_inc=lower_inc, upper_inc=upper_inc, empty=empty)
+        return Literal(to_text(whole)) if Literal in (type(lower), type(upper)) else whole
 
     def to_text(value: asyncpg.Range[Any]) -> str:
         ends = f"{_part_text(bound, value.lower)},{_part_text(bound, value.upper)}"
         return "empty" if value.isempty else "(["[value.lower_inc] + ends + ")]"[value.upper_inc]
 
-    return _container(convert, to_text, [bound])
+    return _container(convert, to_text, [bound], takes_text=True)
 
 
 def multirange_of(bound: Converter, context: Context) -> Converter:
     one = range_of(bound, context)
 
-    def to_text(ranges: tuple[Any, ...]) -> str:
-        assert one.to_text is not None
-        return "{" + ",".join(map(one.to_text, ranges)) + "}"
+    def convert(value: Any) -> tuple[Any, ...] | Literal:
+        if isinstance(value, str):
+            return literal(value)
+        ranges = tuple(map(one.convert, in_order(value)))
+        texts = [item.text for item in ranges if type(item) is Literal]
+        # A multirange has no quotes for its ranges, so "" would vanish in it.
+        if not all(map(_ONE_RANGE.fullmatch, texts)):
+            raise ValueError("each text in a multirange's list must be one range")
+        return Literal(to_text(ranges)) if texts else ranges
 
-    return _container(
-        lambda value: tuple(map(one.convert, in_order(value))), to_text, [one], takes_lists=True
-    )
+    def to_text(ranges: tuple[Any, ...]) -> str:
+        return "{" + ",".join(map(one.text_of, ranges)) + "}"
+
+    return _container(convert, to_text, [one], takes_lists=True)
 
 
 def composite_of(name: str, fields: Mapping[str, Converter], context: Context) -> Converter:
     parts = list(fields.values())
 
-    def convert(value: Any) -> tuple[Any, ...]:
+    def convert(value: Any) -> tuple[Any, ...] | Literal:
         if isinstance(value, Mapping):
+            value = to_mapping(value)
             for key in value.keys() - fields.keys():
                 raise ValueError(f"{key!r} is not a valid element of composite type {name}")
             value = [value.get(field) for field in fields]
         items = in_order(value)
         if len(items) > len(parts):  # the server refuses too few
             raise ValueError(f"wrong number of columns: {len(items)}, and {name} has {len(parts)}")
-        return tuple(part.apply(item, context) for part, item in zip(parts, items, strict=False))
+        items = tuple(part.apply(item, context) for part, item in zip(parts, items, strict=False))
+        return Literal(to_text(items)) if Literal in map(type, items) else items
 
     def to_text(items: tuple[Any, ...]) -> str:
         return "(" + ",".join(map(_part_text, parts, items)) + ")"

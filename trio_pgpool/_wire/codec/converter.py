@@ -3,6 +3,9 @@
 asyncpg's encoders take what they can get: they cut 19.99 to 19, and wrap a huge exponent round to
 zero. So every value first meets its type's `Converter`, which gives asyncpg something that it
 encodes faithfully, or raises. Most values need nothing, which is seen from their class alone.
+
+Text for a date, a time or a range is the server's to parse. Its converter gives a `Literal`, as do
+those of the containers around it, and whoever gets one must send it in text format.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,6 +26,13 @@ class Context(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Literal:
+    """A whole value, as the server's input text."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Converter:
     convert: Callable[[Any], Any]  # never gets None
     # Writes what `convert` gave as the server's input text. A user's binary codec has none.
@@ -31,6 +41,7 @@ class Converter:
     ready: frozenset[type] = frozenset({NoneType})  # the classes that need no `convert`
     binary: bool = True  # otherwise only its text can be sent
     takes_lists: bool = False  # so in an array of it, a list is an element and not a dimension
+    takes_text: bool = False  # so `convert` may give a Literal
 
     def is_natural(self, kind: type) -> bool:
         return self.natural is None or kind in self.natural or kind is NoneType
@@ -43,15 +54,34 @@ class Converter:
             context.converted = True
         return self.convert(value)
 
+    def text_of(self, converted: Any) -> str:
+        """The server's input text for what `convert` gave."""
+        if type(converted) is Literal:
+            return converted.text
+        if self.to_text is None:
+            raise _no_text()
+        return self.to_text(converted)
+
     def as_text(self) -> "Converter":
         """One that gives the server's input text."""
-        convert, to_text = self.convert, self.to_text
-        if to_text is None:
-            raise asyncpg.UnsupportedClientFeatureError(
-                "a type with a binary codec from `setup` cannot be written as text, as is needed "
-                "here. Give it a codec with format='text'"
-            )
-        return Converter(lambda value: to_text(convert(value)), str, self.natural)
+        if self.to_text is None:
+            raise _no_text()
+        convert, text_of = self.convert, self.text_of
+        return Converter(lambda value: text_of(convert(value)), str, self.natural)
+
+
+def _no_text() -> Exception:
+    return asyncpg.UnsupportedClientFeatureError(
+        "a type with a binary codec from `setup` cannot be written as text, as is needed "
+        "here. Give it a codec with format='text'"
+    )
+
+
+def literal(value: str) -> Literal:
+    text = str.__str__(value)
+    if b"\0" in text.encode():  # which also refuses a lone surrogate
+        raise ValueError("text cannot hold a NUL character")
+    return Literal(text)
 
 
 def taking(
@@ -62,7 +92,10 @@ def taking(
 
 
 def expected(what: str, value: object) -> TypeError:
-    return TypeError(f"expected {what}, got {type(value).__name__}")
+    name = type(value).__name__
+    if name in ("NaTType", "datetime64", "timedelta64", "NAType") and str(value) in ("NaT", "<NA>"):
+        return TypeError(f"{value} marks a missing value. Give None for NULL")
+    return TypeError(f"expected {what}, got {name}")
 
 
 def refusal(place: str, value: object, error: Exception) -> asyncpg.DataError:

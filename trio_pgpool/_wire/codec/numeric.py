@@ -3,10 +3,12 @@
 import math
 import operator
 from decimal import Decimal, InvalidOperation
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
 from .converter import Converter, expected, taking
+from .plain import is_numpy_bool, to_str
 
 _NUMERIC_DIGITS = 131072  # before the point
 _REAL_ZERO = 2.0**-150  # a `real` rounds this, and all below it, to zero
@@ -16,11 +18,15 @@ def _number(value: Any) -> Any:
     """A plain int or float, a Decimal, or another real number such as a Fraction."""
     if isinstance(value, float):
         return float.__float__(value)
-    if isinstance(value, bool):
+    if isinstance(value, Decimal):
+        return Decimal(value)
+    if isinstance(value, bool) or is_numpy_bool(value):
         raise expected("a number", value)
     if isinstance(value, Integral) or hasattr(value, "__index__"):
         return operator.index(value)
-    if isinstance(value, Decimal | Real):
+    if isinstance(value, Fraction):
+        return Fraction(*Fraction.as_integer_ratio(value))
+    if isinstance(value, Real):
         return value
     raise expected("a number", value)
 
@@ -71,9 +77,10 @@ def _to_numeric(value: Any) -> Decimal:
 
 def _to_decimal(value: Any) -> Decimal:
     if isinstance(value, str):
+        text = to_str(value)
         try:
-            if value.isascii() and "_" not in value:
-                return Decimal(value)
+            if text.isascii() and "_" not in text:
+                return Decimal(text)
         except InvalidOperation:
             pass
         raise ValueError("this text is not a number")

@@ -8,6 +8,7 @@ the field's type had one. So a type's own OID always has a binary codec, if only
 Where such a type can travel as text, asyncpg is told a made-up OID, which has the text codec.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -19,13 +20,15 @@ from asyncpg.protocol import protocol as asyncpg_protocol
 from ..._config import Json
 from . import containers, scalars
 from .converter import Context, Converter
+from .documents import dump_json
+from .plain import to_str
 from .times import time_types
 from .type_info import TypeInfo
 
 BUILT_IN_NAMES: Mapping[int, str] = asyncpg_protocol.BUILTIN_TYPE_OID_MAP
 BUILT_IN_OIDS: Mapping[str, int] = asyncpg_protocol.BUILTIN_TYPE_NAME_MAP
 AS_TEXT = 705  # `unknown`, which asyncpg reads and writes as a str in text format
-_TEXT_ARRAY = 1009
+_BYTEA, _TEXT_ARRAY = 17, 1009
 _TEXT, _OID, _OID_ARRAY, _LSN, _JSON, _JSONB = 25, 26, 1028, 3220, 114, 3802
 _BINARY_FORMAT = 1
 # The types whose binary form is their text behind a prefix, by the C function that sends it.
@@ -39,6 +42,16 @@ _SENDERS |= {_JSON: "json_send", _JSONB: "jsonb_send"}
 Function = Callable[[Any], Any]
 
 
+def _prefix(info: TypeInfo) -> bytes | None:
+    return _PREFIXES.get(info.sender or _SENDERS.get(info.oid, ""))
+
+
+def _raw_text(info: TypeInfo) -> Callable[[bytes], str] | None:
+    """Gives the text for a value in binary form, if the type is one where that can be told."""
+    prefix = _prefix(info)
+    return None if prefix is None else lambda data: data[len(prefix) :].decode()
+
+
 class TypeRegistry:
     def __init__(self, settings: Any, context: Context, types: dict[int, TypeInfo]) -> None:
         self.custom: set[int] = set()  # the types with a codec of the user's
@@ -46,6 +59,7 @@ class TypeRegistry:
         self._scalars: dict[int, Converter] = {}  # these outlive `forget`
         self._composite_codecs: dict[int, tuple[Function, Function]] = {}
         self._read_as: dict[int, int] = {}  # the OID with the text codec, for a text-only scalar
+        self._aliased_domains: set[int] = set()
         self._arrays: dict[tuple[int, str], int] = {}
         self._made_up = itertools.count(2**32 - 1, -1)
         for oid, name in BUILT_IN_NAMES.items():
@@ -80,7 +94,13 @@ class TypeRegistry:
     # Types from the catalog.
 
     def unknown(self, oids: Iterable[int]) -> set[int]:
-        return {oid for oid in oids if self._settings.get_data_codec(oid) is None}
+        """A domain with a codec is looked up too, since a description names only its base."""
+        return {
+            oid
+            for oid in oids
+            if self._settings.get_data_codec(oid) is None
+            or (oid in self._aliased_domains and oid not in self._types)
+        }
 
     def learn(self, oid: int, found: Mapping[int, TypeInfo]) -> None:
         if not self.unknown([oid]):
@@ -95,7 +115,7 @@ class TypeRegistry:
             self._settings.register_data_types([replace(info, kind="e").for_asyncpg()])
             self._scalars[oid] = self._scalars[_TEXT]
         elif prefix:
-            self._set_prefixed(oid, info.name, prefix, scalars.to_str, str, (str,))
+            self._set_prefixed(oid, info.name, prefix, to_str, str, (str,))
         else:
             self._set_text_only(oid, info.name, scalars.TEXT_ONLY, AS_TEXT)
         self._types[oid] = info
@@ -137,7 +157,7 @@ class TypeRegistry:
 
     def read_as(self, oid: int) -> int:
         """The OID whose codec reads a column of this type."""
-        info = self._types.get(oid)
+        info = None if oid in self._aliased_domains else self._types.get(oid)
         if info is None or info.kind not in "ad" or self.read_as(info.inner) == info.inner:
             return self._read_as.get(oid, oid)
         inner = self.read_as(info.inner)
@@ -164,10 +184,7 @@ class TypeRegistry:
     # The user's codecs.
 
     def set_json(self, json: Json) -> None:
-        def dumps(value: object) -> str | bytes:
-            text: str | bytes = json.dumps(value)
-            return text
-
+        dumps = functools.partial(dump_json, json)
         for oid in _JSON, _JSONB:
             prefix = _PREFIXES[_SENDERS[oid]]
             self._set_prefixed(oid, BUILT_IN_NAMES[oid], prefix, dumps, json.loads, (dict, list))
@@ -175,7 +192,7 @@ class TypeRegistry:
 
     def set_codec(self, info: TypeInfo, encoder: Function, decoder: Function, form: str) -> None:
         oid, name = info.oid, info.name
-        prefix = _PREFIXES.get(info.sender or _SENDERS.get(oid, ""))
+        prefix = _prefix(info)
         if info.kind == "c":
             self._composite_codecs[oid] = encoder, decoder
         elif form == "text" and prefix is not None:
@@ -183,7 +200,7 @@ class TypeRegistry:
         elif form == "text":
             stand_in = next(self._made_up)
             self._settings.add_python_codec(stand_in, name, "", [], "scalar", str, decoder, form)
-            converter = Converter(lambda value: scalars.to_str(encoder(value)), str, binary=False)
+            converter = Converter(lambda value: to_str(encoder(value)), str, binary=False)
             self._set_text_only(oid, name, converter, stand_in)
         elif form == "tuple":
             times = time_types(self._context)
@@ -191,14 +208,15 @@ class TypeRegistry:
             converter = Converter(lambda value: tuple(encoder(value)), to_text)
             self._set(oid, name, converter, decoder, form)
         else:
-            to_text = None if prefix is None else lambda data: data[len(prefix) :].decode()
-            converter = Converter(lambda value: scalars.to_bytes(encoder(value)), to_text)
+            converter = Converter(lambda value: scalars.to_bytes(encoder(value)), _raw_text(info))
             self._set(oid, name, converter, decoder, form)
         self.custom.add(oid)
         self.forget()
 
     def alias_codec(self, info: TypeInfo, like: str | int, form: str | None) -> None:
         oid, name = info.oid, info.name
+        if info.kind == "d":
+            self._aliased_domains.add(oid)
         model = like if isinstance(like, int) else BUILT_IN_OIDS.get(like, 0)
         converter = scalars.HSTORE if like == "pg_contrib.hstore" else self.converter(model)
         if model in self._read_as and form != "binary":
@@ -210,6 +228,8 @@ class TypeRegistry:
         else:
             self._settings.remove_python_codec(oid, name, "")
             self._settings.set_builtin_type_codec(oid, name, info.schema, "scalar", like, form)
+            if model == _BYTEA and info.sender != "byteasend":  # so hex is not this type's text
+                converter = replace(converter, to_text=_raw_text(info))
             self._scalars[oid] = converter
             self._read_as.pop(oid, None)
         self.custom.add(oid)
@@ -236,7 +256,7 @@ class TypeRegistry:
 
         def convert(value: object) -> bytes:
             text = encoder(value)
-            return prefix + (text if isinstance(text, bytes) else scalars.to_str(text).encode())
+            return prefix + (text if isinstance(text, bytes) else to_str(text).encode())
 
         converter = Converter(convert, lambda data: data[start:].decode(), natural)
         self._set(oid, name, converter, lambda data: decoder(data[start:].decode()), "binary")

@@ -5,22 +5,24 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import repeat
+from itertools import chain, repeat
 from operator import countOf, floordiv, itemgetter, sub
 from typing import Any
 
 import asyncpg
 
+from ..._steps import Steps
 from ..protocol import Column
 from .asyncpg_codec import COPY_HEADER, COPY_TRAILER, AsyncpgCodec, Row
 from .coder import Coder
-from .converter import Converter, refusal
+from .converter import Converter, Literal, refusal
 from .times import EPOCH, MICROSECOND, TIMESTAMPTZ
 
 _INT8, _TEXT = 20, 25
 _CSTRING = 2275  # encoded as `text` is, which may have a codec of the user's
 _ARRAY_HEADER = struct.Struct("!iiIii")  # dimensions, flags, type, length and first index
 _AT_ONCE = 500  # elements of an array
+_VALUES_PER_STEP = 100  # of which each may be a long array
 
 
 class BadRow(Exception):
@@ -110,23 +112,60 @@ class _Encoder:
 
 
 class CopyEncoder(_Encoder):
-    """In COPY's binary format, or in its text format if a column has only that."""
+    """In COPY's binary format, or in its text format if a column or a value has only that."""
 
     def __init__(self, codec: AsyncpgCodec, columns: Sequence[Column]) -> None:
         super().__init__(codec, columns)
         converters = [codec.registry.converter(oid) for oid in self._oids]
-        self.binary = all(converter.binary for converter in converters)
-        self.header, self.trailer = (COPY_HEADER, COPY_TRAILER) if self.binary else (b"", b"")
-        if not self.binary:
-            self._coder = Coder(None, [one.as_text() for one in converters], self._places)
-            return
-        oids = self._count_timestamps(converters)
-        self._coder = Coder(codec.state_for_rows(oids), converters, self._places)
+        self.binary = self._has_binary = all(converter.binary for converter in converters)
+        self.binary_size = 0  # of all that `encode` has given in binary format
+        state = None
+        if self.binary:
+            state = codec.state_for_rows(self._count_timestamps(converters))
+        else:
+            converters = [converter.as_text() for converter in converters]
+        self._coder = Coder(state, converters, self._places)
+
+    @property
+    def header(self) -> bytes:
+        return COPY_HEADER if self.binary else b""
+
+    @property
+    def trailer(self) -> bytes:
+        return COPY_TRAILER if self.binary else b""
+
+    def choose_format(self, rows: list[Row]) -> Steps[None]:
+        """Call this before `encode_list`, with all the rows of the COPY."""
+        self.binary = self._has_binary
+        for at in self._coder.takes_text:
+            converter, get = self._coder.converters[at], itemgetter(at)
+            usual = converter.ready.union(converter.natural or ())
+            if usual.issuperset(map(type, map(get, rows))):
+                continue
+            for position, value in enumerate(map(get, rows)):
+                try:
+                    if type(converter.apply(value, self._codec)) is Literal:
+                        return self._use_text()
+                except Exception:
+                    self._blame(position, rows[position])
+                    raise
+                if not (position + 1) % _VALUES_PER_STEP:
+                    yield
+
+    def _use_text(self) -> None:
+        for place, converter in zip(self._places, self._coder.converters, strict=True):
+            if converter.to_text is None:
+                raise ValueError(
+                    f"text needs COPY's text format, and {place} has only a binary codec from "
+                    "`setup`. Give an object in place of the text, or a codec with format='text'"
+                )
+        self.binary = False
 
     def encode(self, rows: Iterable[Row]) -> bytes:
         """Each row is encoded before the next is taken, which may change its values.
 
-        So a `BadRow` is the last that was taken, and its position says nothing.
+        So a `BadRow` is the last that was taken, and its position says nothing. At the first
+        `Literal` the format changes to text, for all the rows of this call and of later ones.
         """
         coder = self._coder
         last: Row = ()
@@ -139,8 +178,23 @@ class CopyEncoder(_Encoder):
                 _, conversions = coder.plans.get(classes) or coder.plan(classes)
                 yield coder.convert(row, conversions) if conversions else row
 
+        def until_text() -> Iterator[Sequence[Any]]:
+            for row in remaining:
+                taken.append(row)
+                for at in coder.takes_text:
+                    if type(row[at]) is Literal:
+                        return self._use_text()
+                yield row
+
+        remaining = converted()
+        taken: list[Sequence[Any]] = []
         try:
-            return self._write(converted())
+            if self.binary:
+                data = self._write(until_text() if coder.takes_text else remaining)
+                if self.binary:
+                    self.binary_size += len(data)
+                    return data
+            return self._write(chain(taken, remaining))
         except Exception:
             if last:
                 self._blame(0, last)
@@ -150,12 +204,15 @@ class CopyEncoder(_Encoder):
         return self._write(zip(*self._converted_columns(rows), strict=True))
 
     def _encode_alone(self, row: list[Any]) -> object:
+        if Literal in map(type, row):
+            self._use_text()
         return self._write([row])
 
     def _write(self, rows: Iterable[Sequence[Any]]) -> bytes:
         if self.binary:
             return self._codec.encode_copy(self._coder.state, rows)
-        return "".join("\t".join(map(_escaped, row)) + "\n" for row in rows).encode()
+        converters = self._coder.converters
+        return b"".join("\t".join(map(_field, converters, row)).encode() + b"\n" for row in rows)
 
 
 class ArraysEncoder(_Encoder):
@@ -229,15 +286,21 @@ class ArraysEncoder(_Encoder):
         return [at for at, key in enumerate(keys) if last[key] == at or None in key]
 
     def _encode_alone(self, row: list[Any]) -> object:
+        if Literal in map(type, row):
+            raise TypeError("lanes that upsert take no text for this type. Give an object")
         return self._write([(value,) for value in row])
 
 
 def _as_integer(converter: Converter) -> Converter:
-    convert = converter.convert
-    return replace(converter, convert=lambda value: convert(value)[0])
+    def convert(value: Any) -> Any:
+        parts = converter.convert(value)
+        return parts if type(parts) is Literal else parts[0]
+
+    return replace(converter, convert=convert, to_text=lambda count: converter.text_of((count,)))
 
 
-def _escaped(text: str | None) -> str:
-    if text is None:
+def _field(converter: Converter, value: Any) -> str:
+    if value is None:
         return "\\N"
+    text = converter.text_of(value)
     return text.replace("\\", "\\\\").replace("\t", "\\t").replace("\n", "\\n").replace("\r", "\\r")

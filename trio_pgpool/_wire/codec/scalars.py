@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 from uuid import UUID
@@ -12,32 +12,16 @@ from asyncpg.pgproto.pgproto import UUID as DecodedUUID
 
 from .converter import Converter, expected, taking
 from .numeric import DOUBLE, INTEGER, NUMERIC, REAL, to_double, to_integer
+from .plain import fields_of, in_order, is_numpy_bool, items_of, to_mapping, to_str
 
 _ADDRESSES = (ipaddress.IPv4Address, ipaddress.IPv6Address)
 _NETWORKS = (ipaddress.IPv4Network, ipaddress.IPv6Network)
 _INTERFACES = (ipaddress.IPv4Interface, ipaddress.IPv6Interface)
 
 
-def in_order(value: Any, count: int | None = None) -> tuple[Any, ...]:
-    """The items of a value whose parts are told by their position."""
-    if isinstance(value, str | bytes | bytearray | memoryview | Mapping | Set) or not hasattr(
-        value, "__len__"
-    ):
-        raise expected("a sequence", value)
-    if count is not None and len(value) != count:
-        raise ValueError(f"expected {count} items, got {len(value)}")
-    return tuple(value)
-
-
 def quoted(text: str) -> str:
     """As an element of an array, a field of a row or a bound of a range."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
-def to_str(value: object) -> str:
-    if not isinstance(value, str):
-        raise expected("str", value)
-    return str.__str__(value)
 
 
 def _to_xml(value: object) -> str:
@@ -50,14 +34,16 @@ def _to_xml(value: object) -> str:
 
 
 def _to_bool(value: object) -> bool:
-    if not isinstance(value, bool):
+    if not (isinstance(value, bool) or is_numpy_bool(value)):
         raise TypeError(f"a boolean is required (got type {type(value).__name__})")
-    return value
+    return bool(value)
 
 
 def to_bytes(value: Any) -> bytes:
-    if type(value) is bytes:
-        return value
+    if isinstance(value, bytes):
+        return bytes.__bytes__(value)
+    if isinstance(value, bytearray):
+        return bytes(bytearray.copy(value))
     # NumPy's strings and numbers offer their memory too.
     if isinstance(value, str) or not (view := memoryview(value)).ndim:
         raise TypeError(f"a bytes-like object is required, not {type(value).__name__!r}")
@@ -72,7 +58,8 @@ def _to_char(value: Any) -> bytes:
 
 def _to_bits(value: Any) -> asyncpg.BitString:
     if isinstance(value, asyncpg.BitString):
-        return value
+        (data,) = fields_of(asyncpg.BitString, value, "bytes")
+        return asyncpg.BitString.frombytes(data, asyncpg.BitString.__len__(value))
     data = to_bytes(value)
     return asyncpg.BitString.frombytes(data, 8 * len(data))
 
@@ -80,15 +67,24 @@ def _to_bits(value: Any) -> asyncpg.BitString:
 def _to_uuid(value: Any) -> UUID:
     if isinstance(value, str):
         return DecodedUUID(to_str(value))
+    if type(value) is DecodedUUID:
+        return value
+    if issubclass(type(value), UUID):
+        return UUID(int=fields_of(UUID, value, "int")[0])
     if not isinstance(getattr(value, "bytes", None), bytes):
         raise expected("a UUID or a str", value)
     return UUID(bytes=value.bytes)
 
 
 def _to_address(value: object) -> object:
-    if not isinstance(value, (str, *_ADDRESSES, *_NETWORKS)):
+    kinds: tuple[Any, ...] = (str, *_INTERFACES, *_ADDRESSES, *_NETWORKS)
+    base = next((kind for kind in kinds if isinstance(value, kind)), None)
+    if base is None:
         raise expected("an address, a network or a str", value)
-    text = to_str(value) if isinstance(value, str) else str(value)
+    if base in _NETWORKS:
+        text = f"{vars(value)['network_address']}/{fields_of(base, value, 'prefixlen')[0]}"
+    else:
+        text = base.__str__(value)
     if "%" in text:
         raise ValueError("PostgreSQL keeps no scope of an IPv6 address")
     return text
@@ -131,7 +127,9 @@ class _OpenPath:
 
 
 def _to_path(value: Any) -> object:
-    closed = value.is_closed if isinstance(value, asyncpg.Path) else isinstance(value, tuple)
+    closed = isinstance(value, tuple)
+    if isinstance(value, asyncpg.Path):
+        (closed,) = fields_of(asyncpg.Path, value, "is_closed")
     return _points(value) if closed else _OpenPath(_points(value))
 
 
@@ -143,7 +141,9 @@ def _nested_text(value: Any) -> str:
 
 def _to_hstore(value: Any) -> dict[str, str | None]:
     pairs: Iterator[Any] = (
-        iter(value.items()) if hasattr(value, "items") else (in_order(pair, 2) for pair in value)
+        iter(to_mapping(value).items())
+        if hasattr(value, "items")
+        else (in_order(pair, 2) for pair in items_of(value))
     )
     found: dict[str, str | None] = {}
     for key, item in pairs:

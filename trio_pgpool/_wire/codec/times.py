@@ -6,13 +6,15 @@ they name. An infinity is read as a subclass that equals such an end, and so is 
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from typing import Any, TypeAlias
 
 import asyncpg
 
-from .converter import Context, Converter, expected
+from .converter import Context, Converter, Literal, literal
+from .plain import to_datetime, to_time, to_timedelta
 from .zones import agreed_offset
 
 Parts: TypeAlias = tuple[int, ...]
@@ -28,6 +30,7 @@ _DAY = 86_400_000_000
 _DATES = {1: (2**31 - 1,), -1: (-(2**31),)}
 _STAMPS = {1: (2**63 - 1,), -1: (-(2**63),)}
 _INTERVALS = {sign: _DATES[sign] * 2 + _STAMPS[sign] for sign in (1, -1)}
+_ENDS_WITHOUT_UNIT = re.compile(r"(?:^|[\s@])[+-]?[0-9.]+\s*(?:ago\s*)?$", re.IGNORECASE)
 
 
 class InfiniteDate(date):
@@ -54,7 +57,8 @@ class Interval(timedelta):
 def _infinity(value: object) -> int:
     """Its sign, or 0. Arithmetic keeps a subclass, so the class alone does not tell."""
     if isinstance(value, float):
-        return (value == math.inf) - (value == -math.inf)
+        number = float.__float__(value)
+        return (number == math.inf) - (number == -math.inf)
     if isinstance(value, InfiniteDate):
         return (value == date.max) - (value == date.min)
     if isinstance(value, InfiniteDatetime):
@@ -63,22 +67,13 @@ def _infinity(value: object) -> int:
     return 0
 
 
-def _to_datetime(value: object) -> datetime:
-    """A plain one: subclasses have arithmetic of their own."""
-    if isinstance(value, datetime):
-        if getattr(value, "nanosecond", 0):
-            raise ValueError("PostgreSQL keeps no nanoseconds. Round it to microseconds")
-        return datetime.combine(value, datetime.timetz(value))
-    if isinstance(value, date):
-        return datetime(value.year, value.month, value.day)
-    raise expected("a datetime.date or datetime.datetime instance", value)
-
-
-def _write_date(value: Any) -> Parts:
+def _write_date(value: Any) -> Parts | Literal:
     if type(value) is not date:
+        if isinstance(value, str):
+            return literal(value)
         if sign := _infinity(value):
             return _DATES[sign]
-        value = _to_datetime(value)
+        value = to_datetime(value)
         if value.utcoffset() is not None or value.time() != time():
             raise ValueError(
                 "the server takes a date here, which has no time and no zone. Give its .date(), "
@@ -87,11 +82,13 @@ def _write_date(value: Any) -> Parts:
     return (value.toordinal() - _EPOCH_DAY,)
 
 
-def _write_timestamp(value: Any) -> Parts:
+def _write_timestamp(value: Any) -> Parts | Literal:
     if type(value) is not datetime:
+        if isinstance(value, str):
+            return literal(value)
         if sign := _infinity(value):
             return _STAMPS[sign]
-        value = _to_datetime(value)
+        value = to_datetime(value)
     if value.utcoffset() is not None:
         raise ValueError(
             "it has a time zone, and the server takes a `timestamp` without one here. Give a "
@@ -100,11 +97,13 @@ def _write_timestamp(value: Any) -> Parts:
     return ((value - _NAIVE_EPOCH) // MICROSECOND,)
 
 
-def _write_timestamptz(context: Context, value: Any) -> Parts:
+def _write_timestamptz(context: Context, value: Any) -> Parts | Literal:
     if type(value) is not datetime:
+        if isinstance(value, str):
+            return literal(value)
         if sign := _infinity(value):
             return _STAMPS[sign]
-        value = _to_datetime(value)
+        value = to_datetime(value)
     try:
         return ((value - EPOCH) // MICROSECOND,)
     except TypeError:  # it is naive
@@ -113,37 +112,40 @@ def _write_timestamptz(context: Context, value: Any) -> Parts:
     return ((value - _NAIVE_EPOCH - offset) // MICROSECOND,)
 
 
-def _since_midnight(value: object) -> int:
-    if not isinstance(value, time):
-        raise expected("a datetime.time instance", value)
+def _since_midnight(value: time) -> int:
     return ((value.hour * 60 + value.minute) * 60 + value.second) * 10**6 + value.microsecond
 
 
-def _write_time(value: Any) -> Parts:
-    microseconds = _since_midnight(value)
+def _write_time(value: Any) -> Parts | Literal:
+    if isinstance(value, str):
+        return literal(value)
+    value = to_time(value)
     if value.tzinfo is not None:
         raise ValueError("it has a time zone, and the server takes a `time` without one here")
-    return (microseconds,)
+    return (_since_midnight(value),)
 
 
-def _write_timetz(value: Any) -> Parts:
-    microseconds, offset = _since_midnight(value), value.utcoffset()
-    if offset is None or offset.microseconds:
+def _write_timetz(value: Any) -> Parts | Literal:
+    if isinstance(value, str):
+        return literal(value)
+    value = to_time(value)
+    if (offset := value.utcoffset()) is None or (offset := to_timedelta(offset)).microseconds:
         raise ValueError("a `timetz` needs a fixed offset from UTC, in whole seconds")
-    return microseconds, -offset // timedelta(seconds=1)
+    return _since_midnight(value), -offset // timedelta(seconds=1)
 
 
-def _write_interval(context: Context, value: Any) -> Parts:
+def _write_interval(context: Context, value: Any) -> Parts | Literal:
+    if isinstance(value, str):
+        # A literal takes the unit from its column, such as `interval day`. A parameter cannot.
+        if _ENDS_WITHOUT_UNIT.search(value):
+            raise ValueError("its last number has no unit. Give one, as in '90 seconds'")
+        return literal(value)
     if parts := value.parts if isinstance(value, Interval) else _INTERVALS.get(_infinity(value)):
         version = context.reported["server_version"]
         if parts in _INTERVALS.values() and int(version[:2]) < 17:
             raise ValueError("an infinite interval needs PostgreSQL 17")
         return parts
-    if not isinstance(value, timedelta):
-        raise expected("a datetime.timedelta instance", value)
-    if getattr(value, "nanoseconds", 0):
-        raise ValueError("PostgreSQL keeps no nanoseconds. Round it to microseconds")
-    return _split(value)
+    return _split(to_timedelta(value))
 
 
 def _split(value: timedelta) -> Parts:
@@ -247,17 +249,18 @@ def time_types(context: Context) -> dict[int, tuple[Converter, Callable[[Parts],
     """Each type's converter and decoder, by its OID."""
     write_timestamptz = functools.partial(_write_timestamptz, context)
     write_interval = functools.partial(_write_interval, context)
+    converter = functools.partial(Converter, takes_text=True)
     return {
-        1082: (Converter(_write_date, _date_text, (date,)), _read_date),
-        1083: (Converter(_write_time, _time_text, (time,)), _read_time),
-        1266: (Converter(_write_timetz, _time_text, (time,)), _read_time),
+        1082: (converter(_write_date, _date_text, (date,)), _read_date),
+        1083: (converter(_write_time, _time_text, (time,)), _read_time),
+        1266: (converter(_write_timetz, _time_text, (time,)), _read_time),
         1114: (
-            Converter(_write_timestamp, _timestamp_text, (datetime,)),
+            converter(_write_timestamp, _timestamp_text, (datetime,)),
             _timestamp_reader(_NAIVE_EPOCH),
         ),
         TIMESTAMPTZ: (
-            Converter(write_timestamptz, _timestamp_text, (datetime,)),
+            converter(write_timestamptz, _timestamp_text, (datetime,)),
             _timestamp_reader(EPOCH),
         ),
-        1186: (Converter(write_interval, _interval_text, (timedelta,)), _read_interval),
+        1186: (converter(write_interval, _interval_text, (timedelta,)), _read_interval),
     }
