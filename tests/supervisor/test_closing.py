@@ -11,8 +11,8 @@ import trio
 import trio.testing
 
 from trio_pgpool import CommitUnknown, PoolClosed, open_pool
+from trio_pgpool._protocol.replies import ReplyReader
 from trio_pgpool._supervisor.worker import Worker
-from trio_pgpool._wire.protocol.replies import ReplyReader
 
 from ..support import (
     COMMIT,

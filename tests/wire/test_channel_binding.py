@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from scramp.utils import b64enc, h, hmac
 
 from trio_pgpool._config.dsn import replace_dsn
-from trio_pgpool._wire.protocol import messages
+from trio_pgpool._protocol import messages
 from trio_pgpool.testing import temporary_server
 
 from .test_login import once, refusal

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trio_pgpool._protocol.messages import command_complete, message
+from trio_pgpool._protocol.replies import PendingReply, ReplyReader, Unexpected, walked_reply
 from trio_pgpool._wire.codec.asyncpg_codec import RowsReply
-from trio_pgpool._wire.protocol.messages import command_complete, message
-from trio_pgpool._wire.protocol.replies import PendingReply, ReplyReader, Unexpected, walked_reply
 
 USUAL_COMMIT_REPLY = message(b"2") + command_complete("COMMIT") + message(b"Z", b"I")
 NOTICE = message(b"N", b"SNOTICE\0Mhello\0\0")

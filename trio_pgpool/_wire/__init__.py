@@ -1,5 +1,6 @@
 """All that knows asyncpg's connection, trio-asyncio or protocol bytes, and nothing of a pool."""
 
+from .._protocol import Column
 from .cache import Catalog
 from .codec import BadRow, Notice, Row, items_of
 from .copy import copy_in, copy_out, copyable_query, format_options
@@ -11,7 +12,6 @@ from .notices import Notices
 from .pipeline import Pipeline
 from .portal import Portal
 from .prepare import prepare
-from .protocol import Column
 from .proxies import ON_PRIMARY
 from .query import (
     execute,

@@ -4,11 +4,11 @@ import functools
 import random
 from collections.abc import Iterable
 
+from .._protocol import messages
 from .._sql import quote_name, quote_text
 from .baseline import Baseline
 from .cache import DIGEST, SURVEY, Check
 from .opening import Opening
-from .protocol import messages
 
 # The reset has a transaction of its own, so that no default left by the user can block it, and so
 # that a pooler keeps the session for us to close if it fails. It could share the COMMIT's Sync,

@@ -5,12 +5,12 @@ from typing import Any
 
 import asyncpg
 
+from .._protocol import PendingReply, messages
 from .._sql import SqlTraits, as_subquery, quote_names, quote_text
 from .._steps import run_steps
 from . import flights
 from .guard import admit, standard_strings
 from .prepare import prepare
-from .protocol import PendingReply, messages
 from .query import fetch
 from .session import Session
 

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import asyncpg
 
+from .._protocol import Column, PendingReply, messages
 from .._sql import quote_names, quote_text
 from .._steps import run_steps
 from . import copy, flights
 from .codec import BUILT_IN_NAMES, ArraysEncoder, BadRow, CopyEncoder, Row
 from .prepare import prepare
-from .protocol import Column, PendingReply, messages
 from .session import Session
 
 # Encodes so many more rows, and counts them: they are fewer only at the end.

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 
 from .._config import BeginOptions
+from .._protocol import messages
 from .._sql import LITERAL_SETTINGS, NO_EFFECT, Effect, SqlTraits, shapes_plans
 from .leftovers import Leftovers, refuse_lost_state, session_lock_refused, session_state_refused
-from .protocol import messages
 
 _LEAVE_STATE = Effect.LOCKS_SESSION | Effect.SETS_SESSION
 

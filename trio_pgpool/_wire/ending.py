@@ -7,11 +7,11 @@ import asyncpg
 import trio
 
 from .._errors import CommitUnknown, TransactionAborted, describe, forbid_retry
+from .._protocol import Column, PendingReply, messages
 from .._sql import Effect
 from . import commands, flights
 from .guard import note, refuse_parameters, refuse_streams, traits_of
 from .prepare import describe_statement
-from .protocol import Column, PendingReply, messages
 from .proxies import ON_PRIMARY
 from .results import split_results
 from .server_info import BEGIN

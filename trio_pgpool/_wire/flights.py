@@ -8,10 +8,10 @@ rest of the flight.
 
 from typing import TypeAlias
 
+from .._protocol import PendingReply, messages, walked_reply
 from . import commands
 from .cache import Check
 from .codec import RowsReply
-from .protocol import PendingReply, messages, walked_reply
 from .state import Event
 
 SYNC = messages.SYNC

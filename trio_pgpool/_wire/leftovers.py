@@ -10,8 +10,8 @@ from typing import Any
 
 from .._config import BeginOptions, VirtualSession
 from .._errors import PoolError
+from .._protocol import messages
 from .._sql import CUSTOM_NAME, Effect, SqlTraits
-from .protocol import messages
 from .proxies import ON_PRIMARY
 
 _LONGEST_SEARCHED = 64 * 1024

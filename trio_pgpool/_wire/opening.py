@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable
 
 from .._config import BeginOptions, SchemaList
+from .._protocol import messages
 from .._sql import LONGEST_NAME, quote_text
 from .baseline import Baseline
-from .protocol import messages
 
 # Phrased to return no row, so that asyncpg can pass over its reply.
 _SET_LOCAL = "SELECT WHERE pg_catalog.set_config($1, $2, true) IS NULL"

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import asyncpg
 from trio.lowlevel import checkpoint
 
+from .._protocol import Column, messages
 from .._steps import BYTES_PER_STEP
 from . import flights
 from .cache import Prepared, raise_if_stale
@@ -14,7 +15,6 @@ from .codec import Notice
 from .leftovers import session_state_refused
 from .notices import Notices
 from .prepare import prepare, remembered
-from .protocol import Column, messages
 from .results import RawResult, split_results
 from .session import Session
 from .single_read import ending_for_read, is_pure, raise_if_not_committed

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._protocol import Column, messages
 from . import flights
 from .cache import Prepared
 from .prepare import prepare
-from .protocol import Column, messages
 from .results import split_results
 from .session import Session
 from .types import decode

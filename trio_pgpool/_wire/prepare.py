@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from time import monotonic
 
+from .._protocol import messages
 from .._sql import SqlTraits
 from . import flights
 from .cache import Described, Prepared
 from .guard import admit
-from .protocol import messages
 from .session import Session
 from .types import learn_types, recall_types
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import asyncpg
 
+from .._protocol import PendingReply, messages
 from . import flights
 from .cache import Prepared, ReadNotCommitted, raise_if_stale
 from .guard import admit, refuse_parameters
 from .prepare import from_description, prepare, remembered
-from .protocol import PendingReply, messages
 from .results import split_results
 from .session import Session
 from .single_read import ending_for_read, is_pure, raise_if_not_committed

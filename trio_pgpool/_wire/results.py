@@ -1,7 +1,7 @@
 """Cuts a reply that was walked into the results of its executions. No I/O."""
 
+from .._protocol import messages
 from .codec import AsyncpgCodec
-from .protocol import messages
 
 
 class RawResult:

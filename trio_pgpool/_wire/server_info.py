@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import asyncpg
 
 from .._config import Host
+from .._protocol import messages
 from . import flights
-from .protocol import messages
 from .proxies import NO_PROXY, ON_PRIMARY, PGPOOL, PGPOOL_RAW, UNKNOWN, Proxy, recognise_proxy
 from .session import Session
 

@@ -11,6 +11,7 @@ import asyncpg
 
 from .._config import BeginOptions, Host
 from .._errors import ConnectionLost, PoolError, TransactionAborted, describe
+from .._protocol import PendingReply, ReplyReader, messages
 from .baseline import Baseline
 from .cache import Catalog, Check, Statements
 from .codec import AsyncpgCodec, Notice
@@ -18,7 +19,6 @@ from .commands import ROLLBACK, Commands
 from .current import CurrentTransaction
 from .flights import Flight
 from .opening import Opening
-from .protocol import PendingReply, ReplyReader, messages
 from .state import TRANSITIONS, Event, State
 from .transport import MessageStream, Poller, Route, Tls
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import asyncpg
 
+from .._protocol import messages
 from .._steps import run_steps
 from . import flights
 from .cache import Prepared
 from .codec import TypeInfo, UnknownType, read_types, types_query
-from .protocol import messages
 from .session import Session
 
 _FEW_BYTES = 1024

@@ -9,12 +9,12 @@ matters, each row is a statement of its own, and many of those travel together.
 
 from collections.abc import Sequence
 
+from .._protocol import messages
 from .._sql import quote_name, quote_names
 from . import flights
 from .codec import ArraysEncoder, BadRow, Row
 from .copy_rows import Destination
 from .guard import admit
-from .protocol import messages
 from .session import Session
 from .upsert_target import UpsertTarget, find_target, look_up
 

@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._protocol import messages
 from .._sql import quote_names, quote_text
 from . import flights
 from .codec import BUILT_IN_NAMES
 from .copy_rows import Destination
-from .protocol import messages
 from .session import Session
 
 # Each query below can use `target`, the table, and `parts`, which adds its partitions.

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from ..._log import logger
+from ..._protocol import messages
 from ..._sql import SqlTraits
 from ..._steps import Steps
 from ..codec import TypeInfo
-from ..protocol import messages
 from .copied_types import CopiedTypes
 from .survey import Survey, read_survey
 

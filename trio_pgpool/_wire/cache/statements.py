@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from time import monotonic
 
+from ..._protocol import messages
 from ..._sql import Effect, SqlTraits, count_schemas
 from ..codec import AsyncpgCodec, Coder
 from ..current import CurrentTransaction
-from ..protocol import messages
 from . import schema as schemas
 from .schema import Catalog, Described, Schema
 from .stale import stale

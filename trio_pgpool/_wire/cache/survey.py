@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
+from ..._protocol import messages
 from ..._sql import (
     CUSTOM_NAME,
     NO_EFFECT,
@@ -20,7 +21,6 @@ from ..._sql import (
     read_body,
 )
 from ..._steps import ITEMS_PER_STEP, Steps
-from ..protocol import messages
 from .copied_types import COPIED_TYPES
 
 _OURS = "oid >= 16384"  # made after initdb

@@ -18,8 +18,8 @@ from typing import Any, TypeAlias, cast
 import asyncpg
 from asyncpg.protocol import protocol as asyncpg_protocol
 
+from ..._protocol import Column, PendingReply, messages
 from ..._steps import BYTES_PER_STEP, Steps
-from ..protocol import Column, PendingReply, messages
 from . import fields
 from .coder import Coder
 from .plain import items_of

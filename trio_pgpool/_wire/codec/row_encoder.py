@@ -11,8 +11,8 @@ from typing import Any
 
 import asyncpg
 
+from ..._protocol import Column
 from ..._steps import Steps
-from ..protocol import Column
 from .asyncpg_codec import COPY_HEADER, COPY_TRAILER, AsyncpgCodec, Row
 from .coder import Coder
 from .converter import Converter, Literal, refusal

@@ -6,7 +6,7 @@ asyncpg fixes each parameter's format once for a statement, and ours depends on 
 import struct
 from collections.abc import Mapping
 
-from ..protocol import messages
+from ..._protocol import messages
 
 
 def with_texts(parameters: bytes, texts: Mapping[int, str]) -> bytes:

@@ -12,11 +12,11 @@ import trio
 
 from ..._config import BeginOptions, Endpoint
 from ..._errors import ConnectionLost, describe
+from ..._protocol import messages
 from .. import flights
 from ..baseline import Baseline
 from ..cache import Catalog
 from ..ending import clean_up
-from ..protocol import messages
 from ..query import execute
 from ..schema_check import load_schema
 from ..server_info import ServerInfo, identify

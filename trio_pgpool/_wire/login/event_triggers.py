@@ -9,11 +9,11 @@ import contextlib
 
 import asyncpg
 
+from ..._protocol import messages
 from ..._sql import COMPUTED, settings_changed_by
 from .. import flights
 from ..commands import ROLLBACK
 from ..leftovers import TO_DEFAULTS
-from ..protocol import messages
 from ..server_info import BEGIN
 from ..session import Session
 

@@ -9,8 +9,8 @@ import asyncpg
 
 from ..._config import check_settings, fold_unquoted
 from ..._log import logger
+from ..._protocol import messages
 from .. import flights
-from ..protocol import messages
 from ..server_info import BEGIN, ask_values
 from ..session import Session
 

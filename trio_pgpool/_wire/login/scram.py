@@ -10,7 +10,7 @@ from asn1crypto.x509 import Certificate  # type: ignore[import-untyped]
 from scramp import ScramClient, ScramException  # type: ignore[import-untyped]
 from scramp.utils import saslprep  # type: ignore[import-untyped]
 
-from ..protocol import messages
+from ..._protocol import messages
 
 _OK, _SASL, _CONTINUE, _FINAL = 0, 10, 11, 12  # kinds of authentication request
 _PLAIN, _BOUND = "SCRAM-SHA-256", "SCRAM-SHA-256-PLUS"

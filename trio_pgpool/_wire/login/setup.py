@@ -8,9 +8,9 @@ import trio
 
 from ..._config import Endpoint
 from ..._errors import ConnectionLost
+from ..._protocol import messages
 from .. import flights
 from ..codec import BUILT_IN_OIDS, TYPE_BY_NAME, TypeInfo
-from ..protocol import messages
 from ..session import Session
 
 

@@ -4,7 +4,7 @@ import socket
 
 import trio
 
-from ..protocol import messages
+from ..._protocol import messages
 from .dial import Route, dial
 from .poller import Poller
 

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from ..._config import Host, Keepalive
-from ..protocol import messages
+from ..._protocol import messages
 
 
 class TlsRefused(OSError):

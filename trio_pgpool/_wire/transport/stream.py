@@ -10,7 +10,7 @@ from trio.lowlevel import current_task, wait_task_rescheduled
 
 from ..._backoff import delays
 from ..._errors import ConnectionLost, PoolError, describe
-from ..protocol import PendingReply, ReplyReader, Unexpected, messages
+from ..._protocol import PendingReply, ReplyReader, Unexpected, messages
 from .cancel import request_cancel
 from .dial import Route, Tls
 from .poller import Poller

@@ -26,7 +26,7 @@ from typing import Any
 
 from trio.lowlevel import Abort, reschedule
 
-from ..._wake import NOTHING
+from .._wake import NOTHING
 from . import messages
 
 _READY_HEADER = messages.READY[:-1]
