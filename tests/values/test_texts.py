@@ -7,7 +7,16 @@ import pytest
 
 from trio_pgpool import LaneError, open_lanes, open_pool
 
-from .ways import WAYS, by_argument, by_copy, by_lanes, check_refused, make_table, take_texts
+from .ways import (
+    WAYS,
+    by_argument,
+    by_copy,
+    by_lanes,
+    check_refused,
+    check_stored,
+    make_table,
+    take_texts,
+)
 
 OPTIONS = {"settings": {"datestyle": "ISO, DMY", "timezone": "Asia/Tokyo"}}
 DAY = date(2031, 5, 4)
@@ -37,11 +46,7 @@ async def test_text_is_read_by_the_server_also_among_objects(dsn):
             "int4range[]": [(["[1,2)", (4, 5)], '{"[1,2)","[4,6)"}')],
             "stay": [(("a\\\t", "May 4, 2031"), '("a\\\\\t",2031-05-04)')],
         }.items():
-            values, texts = map(list, zip(*pairs, strict=True))
-            await make_table(pool, kind)
-            for way in WAYS[:-1]:
-                await way(pool, dsn, list(enumerate(values)), **OPTIONS)
-                assert await take_texts(pool) == texts, (kind, way.__name__)
+            await check_stored(pool, dsn, kind, *map(list, zip(*pairs, strict=True)), **OPTIONS)
 
 
 async def test_text_follows_the_settings_of_its_own_call(pool):
@@ -60,7 +65,7 @@ async def test_text_follows_the_settings_of_its_own_call(pool):
 async def test_bad_text_is_refused(pool, dsn):
     for kind, value in ("date", "2031-02-30"), ("date[]", ['epoch","epoch']), ("int4range", "[1"):
         await make_table(pool, kind)
-        for way in WAYS[:-1]:
+        for way in WAYS:
             with pytest.raises(asyncpg.DataError, match=r'"2031-02-30"|epoch|"\[1"'):
                 await way(pool, dsn, [(0, None), (1, value)])
             assert await take_texts(pool) == []
@@ -114,3 +119,17 @@ async def test_copy_refuses_text_beside_a_binary_codec(dsn):
     async with open_pool(dsn, size=1, setup=setup) as pool:
         ways = [by_copy, by_lanes]
         await check_refused(pool, dsn, "date", ["epoch"], "binary codec", ways, setup=setup)
+
+
+async def test_the_last_row_wins_whether_its_key_is_text_or_an_object(pool, dsn):
+    await pool.execute("create table days (day date primary key, at timestamptz, n int)")
+    days = [DAY + timedelta(n) for n in range(20)]
+    spellings = [(str, str), (lambda day: day, lambda moment: moment)] * 3
+    async with open_lanes(dsn, "days", ["day", "at", "n"], lanes=4, on_conflict="update") as lanes:
+        for count in 5, 6:
+            for day in days:
+                for n, (spell_day, spell_moment) in enumerate(spellings[:count]):
+                    await lanes.send((spell_day(day), spell_moment(MOMENT), n))
+            await lanes.flush()
+            found = await pool.fetch("select * from days order by day")
+            assert found == [(day, MOMENT, count - 1) for day in days]

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from datetime import UTC, date, datetime, time
 from operator import countOf, itemgetter
 from typing import Any, TypeAlias
 from uuid import UUID
@@ -30,19 +29,6 @@ def stable_hash(key: Key) -> int:
     )
 
 
-# What the pool reads for an infinite date or time.
-_ENDS = {math.inf: datetime.max.replace(tzinfo=UTC), -math.inf: datetime.min.replace(tzinfo=UTC)}
-
-
-def _moment(value: Any) -> object:
-    """A naive time is accepted only where it means the same to this machine as to the server."""
-    return (value if isinstance(value, datetime) else _naive(value)).timestamp()
-
-
-def _naive(value: Any) -> datetime:
-    return datetime.combine(value, value.time() if isinstance(value, datetime) else time())
-
-
 # For each type, what is the same in any two values that the server takes for equal, and the class
 # whose values are that already.
 _ESSENCE: dict[str, tuple[Callable[[Any], object], type | None]] = {
@@ -52,16 +38,14 @@ _ESSENCE: dict[str, tuple[Callable[[Any], object], type | None]] = {
     "bytea": (bytes, bytes),
     "uuid": (lambda value: UUID(value).bytes if isinstance(value, str) else value.bytes, None),
     "numeric": (lambda value: float(value) if math.isfinite(float(value)) else None, None),
-    "date": (date.toordinal, None),
-    "timestamp": (_naive, datetime),
-    "timestamptz": (_moment, None),
 }
 
 
 class KeySharder:
     """Gives rows of equal keys the same lane, also where Python has two ways to say a value.
 
-    It leaves out a column for which only the server can tell, such as citext or one that rounds.
+    It leaves out a column for which only the server can tell, such as citext, one that rounds, or
+    a date or time, which may come as text.
     """
 
     def __init__(self, key: Iterable[KeyColumn], lanes: int) -> None:
@@ -91,6 +75,6 @@ class KeySharder:
 
 def _unless_bad(essence: Callable[[Any], object], value: object) -> object:
     try:
-        return essence(_ENDS.get(value, value) if isinstance(value, float) else value)
+        return essence(value)
     except Exception:  # NULL, or a value that its lane's encoder will refuse
         return None

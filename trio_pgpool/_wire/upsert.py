@@ -19,7 +19,6 @@ from .session import Session
 from .upsert_target import UpsertTarget, find_target, look_up
 
 _TYPE_NAMES = "SELECT pg_catalog.format_type(pg_catalog.unnest(ARRAY[{}]::pg_catalog.oid[]), -1)"
-_BIND_IN_BINARY = b"\0\0\0\1\0\1"  # no portal's name, no statement's name, and one format
 
 # Rows are encoded a little at a time, so that other tasks never wait long.
 _FIRST_ROWS = 500
@@ -98,4 +97,5 @@ class Upsert:
 
 
 def _execution(arguments: bytes) -> bytes:
-    return messages.message(b"B", _BIND_IN_BINARY + arguments + b"\0\0") + messages.EXECUTE
+    """The portal and the statement have no names, and no format is asked for results."""
+    return messages.message(b"B", b"\0\0" + arguments + b"\0\0") + messages.EXECUTE

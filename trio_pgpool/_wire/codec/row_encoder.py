@@ -15,12 +15,15 @@ from ..._protocol import Column
 from ..._steps import Steps
 from .asyncpg_codec import COPY_HEADER, COPY_TRAILER, AsyncpgCodec, Row
 from .coder import Coder
+from .containers import array_of
 from .converter import Converter, Literal, refusal
+from .text_format import with_texts
 from .times import EPOCH, MICROSECOND, TIMESTAMPTZ
 
 _INT8, _TEXT = 20, 25
 _CSTRING = 2275  # encoded as `text` is, which may have a codec of the user's
 _ARRAY_HEADER = struct.Struct("!iiIii")  # dimensions, flags, type, length and first index
+_ALL_BINARY = b"\0\1\0\1"  # a Bind's formats: only one, which is binary
 _AT_ONCE = 500  # elements of an array
 _VALUES_PER_STEP = 100  # of which each may be a long array
 
@@ -216,7 +219,7 @@ class CopyEncoder(_Encoder):
 
 
 class ArraysEncoder(_Encoder):
-    """As the arguments of a Bind: an array for each column, of which `unnest` makes rows again."""
+    """As a Bind's formats and values: an array for each column, which `unnest` takes apart."""
 
     def __init__(self, codec: AsyncpgCodec, columns: Sequence[Column], key: Sequence[int]) -> None:
         """Of rows that are equal at the positions in `key`, only the last is encoded."""
@@ -240,13 +243,17 @@ class ArraysEncoder(_Encoder):
 
     def encode_each(self, rows: list[Row]) -> list[bytes]:
         """The arguments of a Bind for each row, with no arrays. A COPY's row is laid out alike."""
-        encode, state = self._codec.encode_copy, self._coder.state
         try:
             converted = zip(*self._converted_columns(rows), strict=True)
-            return [bytes(encode(state, [row])) for row in converted]
+            return [self._write_row(list(row)) for row in converted]
         except Exception:
             self._blame_any(rows)
             raise
+
+    def _write_row(self, row: list[Any]) -> bytes:
+        texts = self._coder.take_literals(row)
+        data = _ALL_BINARY + self._codec.encode_copy(self._coder.state, [row])
+        return with_texts(data, texts) if texts else data
 
     def _encode_all(self, rows: list[Row]) -> bytes:
         columns = self._converted_columns(rows) or [()] * len(self.columns)
@@ -260,8 +267,14 @@ class ArraysEncoder(_Encoder):
 
         The fields of a COPY's row are laid out as an array's elements are, so we use that.
         """
-        arguments = [len(columns).to_bytes(2)]
-        for values, (element, state) in zip(columns, self._elements, strict=True):
+        texts = {
+            at: array_of(self._coder.converters[at], ",", self._codec).text_of(columns[at])
+            for at in self._coder.takes_text
+            if Literal in map(type, columns[at])
+        }
+        arguments = [_ALL_BINARY, len(columns).to_bytes(2)]
+        for at, (element, state) in enumerate(self._elements):
+            values = () if at in texts else columns[at]
             pieces = [_ARRAY_HEADER.pack(1, 0, element, len(values), 1)]
             for start in range(0, len(values), _AT_ONCE):
                 some = values[start : start + _AT_ONCE]
@@ -269,7 +282,8 @@ class ArraysEncoder(_Encoder):
                 data = self._codec.encode_copy(state, [[*some, *[None] * padding]])
                 pieces.append(data[2 : len(data) - 4 * padding])
             arguments += [sum(map(len, pieces)).to_bytes(4), *pieces]
-        return b"".join(arguments)
+        data = b"".join(arguments)
+        return with_texts(data, texts) if texts else data
 
     def _last_of_each(self, columns: list[Sequence[Any]]) -> list[int] | None:
         """The positions of the rows to keep, unless that is all of them."""
@@ -286,8 +300,6 @@ class ArraysEncoder(_Encoder):
         return [at for at, key in enumerate(keys) if last[key] == at or None in key]
 
     def _encode_alone(self, row: list[Any]) -> object:
-        if Literal in map(type, row):
-            raise TypeError("lanes that upsert take no text for this type. Give an object")
         return self._write([(value,) for value in row])
 
 
