@@ -168,7 +168,6 @@ def test_a_near_miss_does_not_become_a_setting(name):
         ("gssdelegation", "1", "PGGSSDELEGATION"),
         ("gssencmode", "require", "PGGSSENCMODE"),
         ("min_protocol_version", "3.2", "PGMINPROTOCOLVERSION"),
-        ("require_auth", "scram-sha-256", "PGREQUIREAUTH"),
         ("requirepeer", "postgres", "PGREQUIREPEER"),
         ("sslcertmode", "require", "PGSSLCERTMODE"),
         ("sslsni", "0", "PGSSLSNI"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import ssl
 
 import pytest
@@ -31,10 +32,10 @@ def tls(dsn, **environ):
     return parse_dsn(dsn, {"HOME": ".", **environ}).tls
 
 
-def handshake(dsn, name="db"):
+def handshake(dsn, name="db", certificate=SERVER):
     """Shake hands with a server named db, and return its side."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    SERVER.configure_cert(context)
+    certificate.configure_cert(context)
     CA.configure_trust(context)
     context.verify_mode = ssl.CERT_OPTIONAL
     context.set_alpn_protocols(["postgresql"])
@@ -173,3 +174,48 @@ def test_a_weak_combination_is_refused(dsn, cause):
 def test_direct_negotiation_with_the_old_variable_for_require():
     parsed = tls("sslnegotiation=direct", PGREQUIRESSL="1")
     assert (parsed.mode, parsed.direct) == ("require", True)
+
+
+@pytest.mark.parametrize(
+    ("by_root", "mode", "warns"),
+    [
+        *((False, 0o600, False), (False, 0o640, True), (False, 0o604, True)),
+        *((True, 0o640, False), (True, 0o660, True), (True, 0o644, True)),
+    ],
+)
+def test_a_key_that_others_can_read_gets_one_warning(tmp_path, caplog, by_root, mode, warns):
+    key = tmp_path / "key"
+    key.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(key, 0 if by_root else 1, -1)
+    elif by_root:
+        pytest.skip("only root can give a file to root")
+    for _ in range(2):
+        assert handshake(f"sslcert=cert sslkey={key}").getpeercert()
+    warnings = [message for message in caplog.messages if str(key) in message]
+    assert ["chmod 600" in message for message in warnings] == ([True] if warns else [])
+
+
+@pytest.mark.parametrize(
+    ("host", "common_name", "alternatives", "accepted"),
+    [
+        ("10.0.0.1", "10.0.0.1", [], True),
+        ("10.0.0.1", "10.0.0.1", ["db"], True),
+        ("10.0.0.1", "db", ["10.0.0.2", "10.0.0.1"], True),
+        ("2001:db8::a", "2001:DB8::A", [], True),
+        ("2001:db8::a", "db", ["2001:db8:0::a"], True),
+        ("10.0.0.1", "10.0.0.1", ["10.0.0.2"], False),
+        ("10.0.0.1", "10.0.0.1", ["::1"], False),
+        ("10.0.0.1", "10.0.0.11", [], False),
+        ("10.0.0.1", "*", ["db"], False),
+        ("2001:db8::a", "2001:db8:0::a", [], False),  # a common name is compared as text
+        ("db", "db", ["other"], False),
+    ],
+)
+def test_verify_full_matches_an_address_as_libpq_does(host, common_name, alternatives, accepted):
+    certificate = CA.issue_cert(*alternatives or ["a@b.test"], common_name=common_name)
+    refused = pytest.raises(ssl.SSLCertVerificationError, match="mismatch")
+    with contextlib.nullcontext() if accepted else refused:
+        assert handshake("sslmode=verify-full sslrootcert=ca", host, certificate).version()
+    with pytest.raises(ssl.SSLCertVerificationError, match=r"certificate chain|issuer"):
+        handshake("sslmode=verify-full sslrootcert=stranger", host, certificate)

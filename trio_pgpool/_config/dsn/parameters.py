@@ -22,7 +22,6 @@ _UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "oauth_issuer": (),
     "oauth_scope": (),
     "replication": ("0", "false", "off", "no"),
-    "require_auth": (),
     "requirepeer": (),
     "scram_client_key": (),
     "scram_server_key": (),

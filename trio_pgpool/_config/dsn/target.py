@@ -13,6 +13,7 @@ from . import syntax
 from .keywords import POOLER
 from .parameters import Parameters
 from .passfile import find_password
+from .require_auth import allowed_auth_methods
 from .time_limit import statement_timeout
 from .tls import Tls, read_tls
 
@@ -72,6 +73,7 @@ class Target:
     keepalive: Keepalive
     tls: Tls
     channel_binding: str  # disable, prefer or require
+    auth_methods: frozenset[str]  # those that require_auth allows
     session_attrs: str | None
     shuffle_hosts: bool
     pooler: bool | None  # True if the string says so; else it is to be detected
@@ -106,6 +108,7 @@ def parse_dsn(dsn: str | None, environ: Mapping[str, str] = os.environ) -> Targe
         keepalive=_keepalive(parameters),
         tls=read_tls(parameters),
         channel_binding=parameters.choice("channel_binding", _CHANNEL_BINDING) or "prefer",
+        auth_methods=allowed_auth_methods(parameters),
         session_attrs=parameters.choice("target_session_attrs", _SESSION_ATTRS),
         shuffle_hosts=parameters.choice("load_balance_hosts", ("disable", "random")) == "random",
         pooler=parameters.choice(POOLER, ("true", "false")) == "true" or None,

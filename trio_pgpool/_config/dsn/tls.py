@@ -1,5 +1,7 @@
 """libpq's TLS parameters, and the SSLContext that they describe."""
 
+import functools
+import logging
 import os
 import ssl
 from collections.abc import Iterator
@@ -8,7 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .parameters import Parameters
+from .verify_address import LibpqContext
 
+_logger = logging.getLogger("trio_pgpool")
 _LENIENT_MODES = ("disable", "allow", "prefer")
 _MODES = (*_LENIENT_MODES, "require", "verify-ca", "verify-full")
 _VERSIONS = {
@@ -41,7 +45,7 @@ class Tls:
 
         Raises `ValueError`.
         """
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = LibpqContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = self.mode == "verify-full"
         context.minimum_version = self.min_version
         if self.max_version:
@@ -89,9 +93,13 @@ class Tls:
                 raise ValueError(f"sslkey {self.key} has no certificate: set sslcert")
             return
         key = self.key or self._default("postgresql.key") or cert
-        for name, path in (("sslcert", cert), ("sslkey", key)):
-            with _loading(f"{name} {path}"):
-                os.stat(path)  # OpenSSL would not say which one is missing
+        with _loading(f"sslcert {cert}"):
+            os.stat(cert)  # OpenSSL would not say which of the two is missing
+        with _loading(f"sslkey {key}"):
+            status = os.stat(key)
+        # As in libpq, root may let a group read a key, which is how services share one.
+        if status.st_mode & (0o037 if status.st_uid == 0 else 0o077):
+            _warn_of_exposed_key(key)
         with _loading(f"sslcert {cert} with sslkey {key} (in PEM; if encrypted, with sslpassword)"):
             # Given None, OpenSSL would ask at the terminal.
             context.load_cert_chain(cert, key, self.key_password or "")
@@ -100,6 +108,16 @@ class Tls:
         if self.default_folder and os.path.exists(path := self.default_folder / name):
             return str(path)
         return None
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_of_exposed_key(path: str) -> None:
+    """Cached, because every login reads the key."""
+    _logger.warning(
+        "the client key %s is open to its group or to others: run chmod 600 on it, "
+        "or chmod 640 if root owns it",
+        path,
+    )
 
 
 @contextmanager

@@ -132,9 +132,7 @@ class Attempt:
         route = replace(route, tls=route.tls if tls else None, tls_optional=False)
         codec = LoginCodec()
         session = Session(sock, tls, route, self._poller, codec, self._catalog)
-        scram = Scram(
-            target.user, password or "", target.channel_binding, tls.certificate if tls else None
-        )
+        scram = Scram(target, password or "", tls.certificate if tls else None)
         reported: dict[str, str] = {}
         try:
             authenticate = functools.partial(_authenticate, session, scram, reported)

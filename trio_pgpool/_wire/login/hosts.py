@@ -152,6 +152,8 @@ class _Places:
                 self._routes = [Route(host, *found, keepalive) for found in await resolve(host)]
             if first is not None and first.host == host and not self._routes:
                 self._routes = [first]  # it is the resolver that has failed, not the server
+            if self.are_shuffled:
+                random.SystemRandom().shuffle(self._routes)
             self._routes.sort(key=lambda route: route != first)
             self._several = len(self._routes) > 1
         if not self._routes:

@@ -1,18 +1,26 @@
-"""SCRAM, and the rules of channel binding. asyncpg has no SCRAM-SHA-256-PLUS, so scramp does it."""
+"""SCRAM, and the rules of `channel_binding` and `require_auth`.
+
+asyncpg has no SCRAM-SHA-256-PLUS, so scramp does the exchange.
+"""
 
 import base64
 import contextlib
 import hashlib
 import re
+import secrets
 
 import trio
 from asn1crypto.x509 import Certificate  # type: ignore[import-untyped]
 from scramp import ScramClient, ScramException  # type: ignore[import-untyped]
 from scramp.utils import saslprep  # type: ignore[import-untyped]
 
+from ..._config import Target
 from ..._protocol import messages
 
 _OK, _SASL, _CONTINUE, _FINAL = 0, 10, 11, 12  # kinds of authentication request
+# The requests that begin an exchange, by their names in require_auth.
+_METHODS = {3: "password", 5: "md5", 7: "gss", 9: "sspi", _SASL: "scram-sha-256"}
+_NONCE_BYTES = 18  # libpq's 24 characters; pgagroal hangs up on a longer nonce
 _PLAIN, _BOUND = "SCRAM-SHA-256", "SCRAM-SHA-256-PLUS"
 _FEWEST_ITERATIONS = 4096  # that scramp accepts
 _MOST_ITERATIONS_ON_THE_LOOP = 20_000  # about 10 ms
@@ -30,11 +38,13 @@ class Untrusted(Exception):
 class Scram:
     """Sees each authentication request first. Of an exchange, asyncpg gets only the final Ok."""
 
-    def __init__(self, user: str, password: str, binding: str, certificate: bytes | None) -> None:
-        self._user = user
+    def __init__(self, target: Target, password: str, certificate: bytes | None) -> None:
+        self._user = target.user
         self._password = password
-        self._required = binding == "require"
-        self._certificate = None if binding == "disable" else certificate
+        self._allowed_methods = target.auth_methods
+        self._method = "none"  # the one that the server has asked for
+        self._required = target.channel_binding == "require"
+        self._certificate = None if target.channel_binding == "disable" else certificate
         self._expected: int | None = _SASL if self._required else None
 
     async def answer(self, whole: bytes) -> bytes | None:
@@ -42,6 +52,8 @@ class Scram:
         kind, body = int.from_bytes(whole[5:9]), whole[9:].decode(errors="replace")
         if kind != self._expected and (self._expected is not None or kind in (_CONTINUE, _FINAL)):
             raise self._refusal()
+        self._method = _METHODS.get(kind, self._method)
+        self._check_method()
         try:
             if kind == _SASL:
                 self._expected = _CONTINUE
@@ -61,6 +73,14 @@ class Scram:
         """Before the first query."""
         if self._expected not in (None, _OK):
             raise self._refusal()
+        self._check_method()
+
+    def _check_method(self) -> None:
+        if self._method not in self._allowed_methods:
+            asked = "no" if self._method == "none" else self._method
+            raise Untrusted(
+                f"the server asks for {asked} authentication, which require_auth does not allow"
+            )
 
     def _refusal(self) -> Untrusted:
         if self._expected == _SASL:
@@ -83,7 +103,8 @@ class Scram:
         # binding learns that someone took the offer out.
         binding = ("tls-server-end-point", digest) if digest else None
         user = self._user if self._user.isascii() and self._user.isprintable() else "user"
-        self._client = ScramClient([mechanism], user, "", binding)
+        nonce = base64.b64encode(secrets.token_bytes(_NONCE_BYTES)).decode()
+        self._client = ScramClient([mechanism], user, "", binding, nonce)
         self._client.password = _prepared(self._password)
         first = self._client.get_client_first().encode()
         head = f"{mechanism}\0".encode() + messages.int32(len(first))
