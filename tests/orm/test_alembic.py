@@ -95,6 +95,16 @@ async def test_autogenerate_takes_each_tenants_schema_for_the_default(engine, po
     assert engine.dialect.default_schema_name == "public"
 
 
+async def test_a_schema_that_is_translated_to_none_is_the_tenants(engine, admin):
+    await admin.execute("create schema acme")
+    items = sa.Table("items", sa.MetaData(), sa.Column("id", sa.Integer), schema="tenant")
+    engine = engine.execution_options(schema_translate_map={"tenant": None})
+    async with engine.begin(settings={"search_path": ["acme"]}) as connection:
+        await connection.run_sync(items.create)
+        await connection.execute(items.insert(), {"id": 1})
+    assert (await admin.fetchval("select id from acme.items"), await stored(admin)) == (1, [])
+
+
 async def test_connections_share_their_compiled_statements(engine):
     compiled = []
     for _ in range(2):

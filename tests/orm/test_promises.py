@@ -361,7 +361,7 @@ async def test_a_dropped_session_rolls_back_without_a_garbage_collection(engine,
         gc.enable()
 
 
-@pytest.mark.parametrize("mishap", ["query", "stream", "copy", "error"])
+@pytest.mark.parametrize("mishap", ["query", "stream", "copy", "error", "nested"])
 async def test_a_session_that_a_failure_leaves_unclosed_frees_its_connection(
     engine, pool, admin, mishap
 ):
@@ -371,6 +371,9 @@ async def test_a_session_that_a_failure_leaves_unclosed_frees_its_connection(
         if mishap == "copy":
             raw = await (await session.connection()).get_raw_connection()
             await raw.driver_connection.copy_from_query(FOREVER, output=io.BytesIO())
+        if mishap == "nested":
+            async with session.begin_nested():
+                await session.execute(text(FOREVER))
         run = session.stream if mishap == "stream" else session.execute
         await run(text("select 1 / 0" if mishap == "error" else FOREVER))
 
@@ -382,13 +385,13 @@ async def test_a_session_that_a_failure_leaves_unclosed_frees_its_connection(
             async with cancelled_at(waiting_for, admin):
                 await forget_to_close()
 
-    def is_free():
-        gc.collect()  # SQLAlchemy's handling of an error leaves cycles
-        return not pool.statistics().busy
-
-    with warnings.catch_warnings(action="ignore"):
-        await fail()
-        await until(is_free)
+    gc.disable()
+    try:
+        with pytest.warns(ResourceWarning, match="dropped unclosed"):
+            await fail()
+            await until(lambda: not pool.statistics().busy)
+    finally:
+        gc.enable()
     assert await stored(pool) == []
 
 

@@ -154,6 +154,7 @@ async def test_a_listeners_sql_that_could_not_last_is_refused(pg_pool):
 
 async def test_nothing_runs_without_the_advisory_lock_that_was_taken(engine, pool, user):
     lock, unlock = text("select pg_advisory_lock(4411)"), text("select pg_advisory_unlock(4411)")
+    run_on(engine, "checkout", "set app.mark = 'set'; commit")
     async with user(engine) as one:
         await one.execute(lock)
         await one.execute(sa.insert(Item).values(id=1))

@@ -56,8 +56,9 @@ class Compiler(PGCompiler_asyncpg):
         text to a domain afterwards would cut it, whereas a parameter of the domain is checked.
         """
         text: str = super().visit_bindparam(bindparam, *args, **options)  # type: ignore[no-untyped-call]
-        is_ordered = getattr(self.statement, "_sort_by_parameter_order", False)
-        if not (self.for_executemany and is_ordered and bindparam._is_crud):
+        if not (self.for_executemany and bindparam._is_crud):
+            return text
+        if not getattr(self.current_executable, "_sort_by_parameter_order", False):
             return text
         kind = bindparam.type._unwrapped_dialect_impl(self.dialect)
         is_wrapped = bindparam.type.dialect_impl(self.dialect)._has_bind_expression

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 from sqlalchemy import Connection, Engine, event, exc
-from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg, PGIdentifierPreparer_asyncpg
 from sqlalchemy.dialects.postgresql.base import PGExecutionContext, PGInspector
 from sqlalchemy.sql import expression
 from sqlalchemy.util.concurrency import in_greenlet
@@ -73,6 +73,18 @@ class Inspector(PGInspector):
         pass
 
 
+class Preparer(PGIdentifierPreparer_asyncpg):
+    def _render_schema_translates(self, statement: str, schema_translate_map: Any) -> str:
+        """A schema that is mapped to None is left to the connection's `search_path`.
+
+        SQLAlchemy would write the engine's default schema, which is not the tenant's.
+        """
+        for name, target in schema_translate_map.items():
+            if not target:
+                statement = statement.replace(f"__[SCHEMA_{name or '_none'}].", "")
+        return super()._render_schema_translates(statement, schema_translate_map)
+
+
 class Dialect(PGDialect_asyncpg):
     __slots__ = ("_assigned_schema", "_connection")  # all that `for_connection` does not share
 
@@ -82,6 +94,7 @@ class Dialect(PGDialect_asyncpg):
     statement_compiler = Compiler
     execution_ctx_cls = ExecutionContext  # type: ignore[assignment]
     inspector = Inspector
+    preparer = Preparer
 
     _engines_schema: str | None = None
     _found: Any = None  # the survey's row
@@ -198,7 +211,7 @@ class Dialect(PGDialect_asyncpg):
             return self._found["schema"]  # `survey` asks
         try:
             return driver.ask("select current_schema::text")
-        except _dbapi.Error as error:
+        except BaseException as error:
             connection._handle_dbapi_exception(error, None, None, None, None)
 
     # SQLAlchemy learns about the server in its first connection, and has other tasks wait for that.

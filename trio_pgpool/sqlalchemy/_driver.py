@@ -321,10 +321,15 @@ class DriverConnection(AsyncpgMethods):
                 "each statement of a 'connect' or 'checkout' listener commits at once, which would "
                 "undo a local setting; use plain SET, or a 'begin' listener"
             )
+        if control_of(statement) == "commit":
+            return Result([], "COMMIT", [])
         earlier = self.virtual.settings.copy()
+        # A listener counts on no lock, and must not keep the Session from its unlock.
+        lost_locks, self.virtual.lost_locks = self.virtual.lost_locks, 0
         try:
             return (await self._run_alone([statement]))[0]
         finally:
+            self.virtual.lost_locks += lost_locks
             for name in settings_named_by(self.options):
                 self.virtual.settings.pop(name, None)
                 if name in earlier:  # a SET in one of the Session's earlier transactions

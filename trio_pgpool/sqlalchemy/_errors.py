@@ -49,9 +49,6 @@ _BOTH = {
 def handle_error(context: ExceptionContext) -> BaseException | None:
     """The engine's listener for SQLAlchemy's event of this name."""
     error, wrapper = context.original_exception, context.sqlalchemy_exception
-    connection = context.connection
-    if connection is not None and not (connection.closed or connection.invalidated):
-        connection.connection.forget_traceback()
     if isinstance(error, trio.Cancelled):
         # SQLAlchemy would throw the connection away, and the whole transaction with it. The pool
         # stops the query by itself, so a savepoint around it can still be rolled back.

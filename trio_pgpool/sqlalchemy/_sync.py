@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import sqlalchemy
 from sqlalchemy.engine.base import OptionEngine
@@ -72,6 +72,22 @@ class SyncConnection(sqlalchemy.Connection):
             self.connection.change_options(given)
         super().execution_options(**_combined(self._execution_options, options, given))
         return self
+
+    def _handle_dbapi_exception(self, *args: Any, **options: Any) -> NoReturn:
+        """Leaves nothing that holds the error, whose traceback holds the user's Session.
+
+        So a Session that the error leaves unclosed frees its connection at once.
+        """
+        if self._dbapi_connection is not None and self._dbapi_connection.is_valid:
+            self._dbapi_connection.forget_traceback()
+        try:
+            super()._handle_dbapi_exception(*args, **options)
+        except BaseException as error:
+            # This frame and SQLAlchemy's are in the traceback, and their variables hold the error.
+            del args, options
+            if error.__traceback__ is not None and (handler := error.__traceback__.tb_next):
+                handler.tb_frame.clear()
+            raise
 
     def _revalidate_connection(self) -> PoolProxiedConnection:
         if not self.invalidated or self._transaction is not None:
