@@ -155,6 +155,7 @@ SCRIPTS = [
     ["1; begin; 2; commit; 3; rollback; 4"],
     ["commit", "1; begin; 2", "rollback and chain", "3"],
     ["1; savepoint a; 2; rollback to a; commit", "3; select 1 / 0"],
+    ["commit", "1; select 1 / 0; commit", "2"],
 ]
 
 
@@ -167,8 +168,8 @@ async def test_commit_in_sql_stores_what_it_would_on_one_session(engine, pg_serv
     last = "-cwith gone as (delete from items returning id) select id from gone order by id"
     printed = await trio.run_process([*psql, last], capture_stdout=True, capture_stderr=True)
     async with Session(engine) as session:
-        with contextlib.suppress(exc.DataError):
-            for one in texts:
+        for one in texts:
+            with contextlib.suppress(exc.DataError):
                 await session.execute(text(one))
         await session.rollback()
         await session.execute(text("insert into items values (9)"))  # in a transaction again

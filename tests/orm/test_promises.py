@@ -405,6 +405,17 @@ async def test_a_read_only_server_is_caught_by_both_names():
     assert type(pickle.loads(pickle.dumps(caught.value))) is type(caught.value)
 
 
+async def test_a_session_in_a_cycle_rolls_back_when_it_is_collected(engine, pool, caplog):
+    session = Session(engine)
+    session.info["itself"] = session
+    await add(session, 1)
+    with warnings.catch_warnings(action="ignore"):
+        del session
+        gc.collect()
+    assert await stored(pool) == []
+    assert "could not roll back" not in caplog.text
+
+
 async def test_a_connection_that_another_thread_collects_rolls_back(engine, pool):
     await add(await engine.connect(), 1)
     with warnings.catch_warnings(action="ignore", category=exc.SAWarning):

@@ -177,13 +177,15 @@ class DriverConnection(AsyncpgMethods):
         for control, members in itertools.groupby(statements, control_of):
             group = list(members)
             done += len(group)
-            if control is not None and control != "begin":
-                result = await self._end_by_sql(control)
-                continue
-            if control == "begin" or done < len(statements):
-                # In a script, a later COMMIT or ROLLBACK decides about these even without a BEGIN.
+            if control == "begin":
                 self._autocommit_by_sql = False
-            result = (await self.run(group))[-1]
+                result = (await self.run(group))[-1]
+            elif control is not None:
+                result = await self._end_by_sql(control)
+            elif done < len(statements) and self._commits_each_statement:
+                result = await self._begin_implicitly(group)
+            else:
+                result = (await self.run(group))[-1]
         return result
 
     async def run(self, statements: Iterable[Statement]) -> list[Result]:
@@ -242,6 +244,15 @@ class DriverConnection(AsyncpgMethods):
         finally:
             self.forget_traceback()
         return status
+
+    async def _begin_implicitly(self, statements: list[Statement]) -> Result:
+        """As in PostgreSQL, a script's later COMMIT or ROLLBACK decides even without a BEGIN."""
+        self._autocommit_by_sql = False
+        try:
+            return (await self.run(statements))[-1]
+        except BaseException:
+            await self._end_by_sql("rollback")
+            raise
 
     async def _end_by_sql(self, control: Control) -> Result:
         command, _, chain = control.partition(" ")

@@ -97,6 +97,8 @@ class Session(AsyncSession):
         transaction = self.sync_session.get_transaction() if self._is_ready else None
         if transaction is None:
             return
+        # The garbage collector may have cleared the weak reference by which `_Binder` closes it.
+        del self.sync_session._close_impl
         connections = {entry[0] for entry in transaction._connections.values() if entry[3]}
         for connection in connections:  # those that it opened itself
             if not (connection.closed or connection.invalidated):
