@@ -25,14 +25,23 @@ class Client:
             self.buffer.feed(data)
         return messages[0][:1], messages[0][5:]
 
-    async def log_in(self, target):
+    async def skip_to(self, kind):
+        while (await self.receive())[0] != kind:
+            pass
+
+    async def start_up(self, target):
         names = f"user\0{target.user}\0database\0{target.database}\0\0".encode()
         await self.stream.send_all(message(b"", struct.pack("!i", 3 << 16) + names))
         await self.receive()
-        scram = scramp.ScramClient(["SCRAM-SHA-256"], target.user, target.password)
-        first = scram.get_client_first().encode()
+
+    async def start_scram(self, first):
         body = b"SCRAM-SHA-256\0" + struct.pack("!i", len(first)) + first
         await self.stream.send_all(message(b"p", body))
+
+    async def log_in(self, target):
+        await self.start_up(target)
+        scram = scramp.ScramClient(["SCRAM-SHA-256"], target.user, target.password)
+        await self.start_scram(scram.get_client_first().encode())
         scram.set_server_first((await self.receive())[1][4:].decode())
         await self.stream.send_all(message(b"p", scram.get_client_final().encode()))
         self.key = (await self.answer())[b"K"]
@@ -57,9 +66,10 @@ class Client:
 
 
 @asynccontextmanager
-async def client_of(dsn):
+async def client_of(dsn, *, log_in=True):
     target = parse_dsn(dsn)
     async with await trio.open_tcp_stream(target.hosts[0].name, target.hosts[0].port) as stream:
         client = Client(stream)
-        await client.log_in(target)
+        if log_in:
+            await client.log_in(target)
         yield client

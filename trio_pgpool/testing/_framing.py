@@ -4,6 +4,7 @@ import enum
 
 LONGEST_PATTERN = 1024
 CANCEL_HEAD = 8  # a length and a code, before the key
+SSL_REQUEST = (8).to_bytes(4) + (80877103).to_bytes(4)
 
 _HEADER = 5  # a type byte, then a length that counts itself
 
@@ -108,3 +109,20 @@ class Window:
     def __contains__(self, pattern: bytes) -> bool:
         """Whether the pattern ends within the latest read."""
         return self._bytes.find(pattern, max(self._old - len(pattern) + 1, 0)) >= 0
+
+
+def message(kind: bytes, body: bytes) -> bytes:
+    return kind + (len(body) + 4).to_bytes(4) + body
+
+
+def query(sql: bytes) -> bytes:
+    return message(b"Q", sql + b"\0")
+
+
+def unnamed_parse(sql: bytes) -> bytes:
+    """With no parameter types."""
+    return message(b"P", b"\0" + sql + b"\0\0\0")
+
+
+def error(severity: bytes, sqlstate: bytes, text: bytes) -> bytes:
+    return message(b"E", b"S%b\0V%b\0C%b\0M%b\0\0" % (severity, severity, sqlstate, text))

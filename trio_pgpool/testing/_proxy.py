@@ -8,16 +8,19 @@ waits its turn, and a link buffers one read each way.
 import contextlib
 import enum
 import socket
+import ssl
 import struct
-from collections.abc import AsyncIterator
+import tempfile
+from collections.abc import AsyncIterator, Iterable
 
 import trio
 
 from .._config import parse_dsn, replace_dsn
 from ._address import HiddenDsn
-from ._framing import CANCEL_HEAD, LONGEST_PATTERN, Opening, ReplySplitter, Window
+from ._framing import CANCEL_HEAD, LONGEST_PATTERN, SSL_REQUEST, Opening, ReplySplitter, Window
 from ._imitation import Imitation, Kind
 from ._keeper import LOOPBACK
+from ._quirks import Quirk, check_quirks
 
 
 class _Fault(enum.Enum):
@@ -74,10 +77,13 @@ class FaultProxy:
     """The controls and counters of :func:`open_fault_proxy`.
 
     Patterns are looked for in what clients send, also across reads, and each fires once. Inside
-    TLS nothing can be seen: no pattern matches, and a cancel request counts as a session.
+    the server's TLS nothing can be seen: no pattern matches, and a cancel request counts as a
+    session.
     """
 
-    def __init__(self, dsn: str, port: int, imitation: Imitation | None) -> None:
+    def __init__(
+        self, dsn: str, port: int, imitation: Imitation | None, tls: ssl.SSLContext | None
+    ) -> None:
         upstream = parse_dsn(dsn).hosts[0]
         #: The address that the proxy listens on.
         self.host: str = LOOPBACK
@@ -101,6 +107,7 @@ class FaultProxy:
         self._refusing = False
         self._freezing_new = False
         self._imitation = imitation
+        self._tls = tls
         self._cancel_delay: float | None = None
 
     def retarget(self, host: str, port: int) -> None:
@@ -196,7 +203,8 @@ class FaultProxy:
     async def _serve(self, listener: trio.SocketListener, scope: trio.CancelScope) -> None:
         try:
             with scope:
-                await trio.serve_listeners(self._handle, [listener])
+                async with trio.open_nursery() as self._nursery:
+                    await trio.serve_listeners(self._handle, [listener])
         finally:
             if self._imitation:
                 self._imitation.close()
@@ -220,7 +228,7 @@ class _Link:
         self.thawed.set()
         self.is_cancel = False
         self._proxy = proxy
-        self._client = client
+        self._client: trio.abc.Stream = client
         self._streams = [client]
         self._scope = trio.CancelScope()
         self._reply_holds: list[Hold] = []
@@ -263,7 +271,7 @@ class _Link:
 
         imitation = self._proxy._imitation
         while imitation and Opening.of(head) is Opening.ENCRYPTION:
-            await self._send(self._client, b"N")  # it must be able to read what passes
+            await self._offer_own_encryption(head)
             head = await _receive_exactly(self._client, 8)
         while (opening := Opening.of(head)) is Opening.ENCRYPTION:
             await self._send(server, head)
@@ -284,20 +292,30 @@ class _Link:
             if imitation:
                 ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
                 self._streams[1:] = [ours]  # the server's socket may outlive this link
-                nursery.start_soon(imitation.serve, theirs, server, (host, port))
+                nursery.start_soon(
+                    imitation.serve, theirs, server, (host, port), self._proxy._nursery
+                )
                 server = ours
             nursery.start_soon(self._relay_requests, server, head)
             await self._relay_replies(server)
             nursery.cancel_scope.cancel()
+
+    async def _offer_own_encryption(self, request: bytes) -> None:
+        """An imitation must be able to read what passes, so the server's TLS will not do."""
+        context = self._proxy._tls if request == SSL_REQUEST else None
+        await self._send(self._client, b"S" if context else b"N")
+        if context:
+            self._client = trio.SSLStream(self._client, context, server_side=True)
 
     async def _relay_cancel(self, server: trio.SocketStream, head: bytes) -> None:
         proxy, delay = self._proxy, self._proxy._cancel_delay
         self.is_cancel = True
         proxy.cancels += 1
         whole = head + await _receive_exactly(self._client, int.from_bytes(head[:4]) - CANCEL_HEAD)
-        request = proxy._imitation.translate(whole) if proxy._imitation else whole
+        in_tls = isinstance(self._client, trio.SSLStream)
+        request = proxy._imitation.translate(whole, in_tls=in_tls) if proxy._imitation else whole
         if delay is not None:
-            self._client.socket.close()
+            await trio.aclose_forcefully(self._client)
         for hold in [hold for hold in proxy._armed if hold._fault is _Fault.HOLD_CANCELS]:
             hold._links.append(self)
             await hold._keep_back()
@@ -373,7 +391,7 @@ class _Link:
                     hold.cut()
         return deliver
 
-    async def _send(self, stream: trio.SocketStream, data: bytes) -> bool:
+    async def _send(self, stream: trio.abc.Stream, data: bytes) -> bool:
         """Send once thawed, and say whether the peer was still there."""
         await self._wait_thawed()
         try:
@@ -401,25 +419,40 @@ class _Link:
             self._proxy.sessions -= 1
 
 
-async def _receive(stream: trio.SocketStream) -> bytes:
+async def _receive(stream: trio.abc.Stream, limit: int | None = None) -> bytes:
     """Read once. A reset is an EOF, so that it too waits its turn."""
     try:
-        return await stream.receive_some()
+        return bytes(await stream.receive_some(limit))
     except trio.BrokenResourceError:
         return b""
 
 
-async def _receive_exactly(stream: trio.SocketStream, count: int) -> bytes:
+async def _receive_exactly(stream: trio.abc.Stream, count: int) -> bytes:
     data = b""
     while len(data) < count:
-        if not (more := await stream.socket.recv(count - len(data))):
+        if not (more := await _receive(stream, count - len(data))):
             raise EOFError
         data += more
     return data
 
 
+def _server_context(certificate: bytes, key: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.NamedTemporaryFile() as file:  # the ssl module reads them only from a file
+        file.write(key + b"\n" + certificate)
+        file.flush()
+        context.load_cert_chain(file.name, password="")
+    return context
+
+
 @contextlib.asynccontextmanager
-async def open_fault_proxy(dsn: str, *, imitate: Kind | None = None) -> AsyncIterator[FaultProxy]:
+async def open_fault_proxy(
+    dsn: str,
+    *,
+    imitate: Kind | None = None,
+    quirks: Iterable[Quirk] = (),
+    tls: tuple[bytes, bytes] | None = None,
+) -> AsyncIterator[FaultProxy]:
     """Run a proxy on a free loopback port, for the length of an ``async with`` block.
 
     It serves until the block has ended, so shielded clean-up in a cancelled block can still use
@@ -428,15 +461,22 @@ async def open_fault_proxy(dsn: str, *, imitate: Kind | None = None) -> AsyncIte
     :param dsn: the upstream server's connection string. Its first host is used.
     :param imitate: ``"proxy"`` makes up the process id that a client is told, and keeps its
         session. ``"pooler"`` also frees the session at each idle ReadyForQuery, whatever else was
-        in the client's write, and gives a client the session that another one freed last. Neither
-        offers TLS.
+        in the client's write, and gives a client the session that another one freed last.
+    :param quirks: the behaviours of real poolers that the imitation has too, by the names in
+        the manual, such as ``["caches_statements"]``.
+    :param tls: a certificate chain and private key, in PEM, with which the imitation offers TLS to
+        clients. Without them it offers none.
     """
     if imitate not in (None, "proxy", "pooler"):
         raise ValueError(f"imitate must be 'proxy', 'pooler' or None, not {imitate!r}")
-    imitation = Imitation(imitate) if imitate else None
+    quirks = check_quirks(quirks)
+    if (quirks or tls) and not imitate:
+        raise ValueError("quirks and tls need imitate='proxy' or imitate='pooler'")
+    imitation = Imitation(imitate, quirks) if imitate else None
+    context = _server_context(*tls) if tls else None
     (listener,) = await trio.open_tcp_listeners(0, host=LOOPBACK)
     with listener.socket:
-        proxy = FaultProxy(dsn, listener.socket.getsockname()[1], imitation)
+        proxy = FaultProxy(dsn, listener.socket.getsockname()[1], imitation, context)
         serving = trio.CancelScope(shield=True)
         failure = None
         async with trio.open_nursery() as nursery:
