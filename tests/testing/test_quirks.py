@@ -147,6 +147,17 @@ async def test_a_late_cancel_request_hits_the_sessions_next_client(imitating, ha
     assert sqlstate(answer) == ("57014" if has_quirk else None)
 
 
+async def test_a_late_cancel_request_outlasts_its_senders_hang_up(pg_dsn, admin):
+    quirks = ["late_cancels", "reuses_sessions"]
+    async with open_fault_proxy(pg_dsn, imitate="pooler", quirks=quirks) as proxy:
+        async with client_of(proxy.dsn) as first:
+            await first.values("begin")
+            await first.cancel(proxy)
+        await quiet(admin)
+        async with client_of(proxy.dsn) as second:
+            assert sqlstate(await ask(second, parse("select 1"), execute())) == "57014"
+
+
 @pytest.mark.parametrize("protocol", ["simple", "extended"])
 async def test_a_copy_done_after_the_error_pins_the_session(imitating, has_quirk, protocol):
     copy = "copy items from stdin"

@@ -92,8 +92,9 @@ class Backend(Peer):
             if self._is_copying or self._last_request not in (b"Q", b"S"):
                 raise EOFError
             await self.receive_replies()
-        self.cancels_next_statement = False
-        await self.send_requests([query(b"ROLLBACK")], {})
+        # Not by send_requests, so that a late cancel request is left for the next client.
+        self.is_busy = True
+        await self.stream.send_all(query(b"ROLLBACK"))
         while self.is_busy:
             await self.receive_replies()
 
