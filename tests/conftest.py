@@ -11,6 +11,8 @@ import uuid
 import pytest
 
 from trio_pgpool import open_pool
+from trio_pgpool._prepared import catalog
+from trio_pgpool._supervisor import supervisor
 from trio_pgpool.testing import (
     find_pgbouncer,
     find_pgpool,
@@ -49,6 +51,21 @@ def collect_garbage():
     """So that a socket left open fails the test that left it, and not some later one."""
     yield
     gc.collect()
+
+
+@pytest.fixture
+def steady_catalog(monkeypatch):
+    """The pool looks at the catalog at entry and after each change that it sees, and only then."""
+    monkeypatch.setattr(catalog, "LOOK_INTERVAL", 3600)
+    monkeypatch.setattr(catalog, "SHARE_OF_A_CORE", float("inf"))
+    monkeypatch.setattr(supervisor, "_SECONDS_FOR_CATALOG", 30)
+
+
+@pytest.fixture(autouse=True)
+def no_stray_round_trips(request):
+    """A test with a proxy counts or holds round trips, so none may come by the clock."""
+    if {"proxy", "pg_proxy"} & {*request.fixturenames}:
+        request.getfixturevalue("steady_catalog")
 
 
 @pytest.fixture(scope="session")

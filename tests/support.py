@@ -45,7 +45,9 @@ async def all_idle(pool):
     await until(
         lambda: (
             pool.statistics().idle == pool.statistics().size
-            and not any(worker.checkout for worker in workers)
+            and not any(
+                worker.checkout or worker.server.databases.are_being_read for worker in workers
+            )
         )
     )
 

@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from trio_pgpool import Statement, open_lanes, open_pool
+from trio_pgpool._prepared.routines import RoutineCatalog
 from trio_pgpool._sql import NO_EFFECT, traits
-from trio_pgpool._wire.cache import schema, survey
 
 from .support import all_idle, until
 
@@ -87,19 +87,19 @@ async def test_many_long_routines_are_read_over_many_turns(pg_pool, turns, monke
 
 
 async def test_a_large_catalog_is_read_while_the_pool_serves(pg_dsn, admin, monkeypatch, caplog):
-    def read_survey(rows):
+    def read_late(*args):
         while not served:
             yield
-        return (yield from survey.read_survey(rows))
+        return (yield from read(*args))
 
     await admin.execute("""create function tenant() returns text immutable language plpgsql
         as $$ begin return current_setting('app.tenant'); end $$;
         create function litter() returns void language plpgsql
         as $$ begin execute 'prepare mine as select'; end $$""")
     await all_idle(admin)
-    served = []
+    served, read = [], RoutineCatalog.read
     caplog.clear()
-    monkeypatch.setattr(schema, "read_survey", read_survey)
+    monkeypatch.setattr(RoutineCatalog, "read", read_late)
     async with open_pool(pg_dsn, size=1) as pool:
         await pool.execute("select litter()")
         assert not await pool.fetch("select from pg_prepared_statements where from_sql")

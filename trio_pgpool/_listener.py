@@ -88,7 +88,9 @@ async def open_listener(
         if current is not None and current.pooled:
             await leave_clean(current, "UNLISTEN *")
 
-    supervisor = Supervisor("listener", [endpoint], limits, LoginHooks(start_listening))
+    supervisor = Supervisor(
+        "listener", [endpoint], limits, LoginHooks(start_listening), runs_transactions=False
+    )
     try:
         async with supervisor.running(stop_listening):
             await supervisor.require_server()

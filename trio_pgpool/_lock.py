@@ -83,7 +83,9 @@ async def open_lock(
     defaults = Server("", password=password, ssl=ssl)
     endpoint = on_a_primary(make_endpoint(dsn, defaults, connect_timeout=connect_timeout))
     lock = _Lock(endpoint, number, health_interval, grace)
-    supervisor = Supervisor("lock", [endpoint], limits, LoginHooks(lock.prepare))
+    supervisor = Supervisor(
+        "lock", [endpoint], limits, LoginHooks(lock.prepare), runs_transactions=False
+    )
     async with supervisor.running(lock.release):
         await lock.acquire(supervisor)
         with lock.held:

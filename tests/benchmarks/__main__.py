@@ -19,7 +19,7 @@ from .stage import open_stage
 from .workloads import ROUTES, WORKLOADS
 
 # Modules with a `run(stage, rounds, seconds)`, imported only if they are asked for.
-SECTIONS = ["growth", "overload", "orm"]
+SECTIONS = ["growth", "overload", "orm", "catalog"]
 
 
 def parse_arguments():

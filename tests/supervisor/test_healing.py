@@ -259,7 +259,7 @@ async def test_a_migration_fails_at_most_one_transaction(dsn, admin, name, batch
     assert all(is_retryable(error) or type(error) is asyncpg.DataError for error in failures)
 
 
-async def test_a_statement_deallocated_behind_our_back_is_prepared_again(pg_dsn):
+async def test_a_statement_deallocated_behind_our_back_is_prepared_again(steady_catalog, pg_dsn):
     async with open_pool(pg_dsn, size=1) as pool:
         await pool.execute("""
             create function forget() returns void language plpgsql as $$ begin
@@ -267,6 +267,7 @@ async def test_a_statement_deallocated_behind_our_back_is_prepared_again(pg_dsn)
                     select name from pg_prepared_statements where statement = 'select 42');
             end $$
         """)
+        await all_idle(pool)
         await pool.fetch("select 42")
         await pool.execute("select forget()")  # which fails unless there is one to forget
         assert await pool.fetchval("select 42") == 42

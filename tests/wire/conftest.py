@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from trio_pgpool._wire.cache import schema
+from trio_pgpool._prepared import catalog, statements
 
 from ..support import database_of
 
@@ -17,13 +17,26 @@ def other(pg_server, pg_dsn):
 
 
 @pytest.fixture
-def trusting(monkeypatch):
+def trusting(steady_catalog, monkeypatch):
     """The second for which a plan is trusted never ends, however slow the machine is."""
-    monkeypatch.setattr(schema, "TRUSTED_SECONDS", 3600)
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 3600)
 
 
 @pytest.fixture
 def expired(monkeypatch):
     """Call it to have that second pass."""
-    monkeypatch.setattr(schema, "TRUSTED_SECONDS", 3600)
-    return lambda: monkeypatch.setattr(schema, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 3600)
+    return lambda: monkeypatch.setattr(statements, "TRUSTED_SECONDS", 0)
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The looks that have begun, in any pool."""
+    begun, start_look = [], catalog.CatalogWatcher.start_look
+
+    def noting(self, **options):
+        begun.append(start_look(self, **options))
+        return begun[-1]
+
+    monkeypatch.setattr(catalog.CatalogWatcher, "start_look", noting)
+    return begun

@@ -8,7 +8,7 @@ import trio
 
 from trio_pgpool import Statement, open_pool
 from trio_pgpool._config import replace_dsn
-from trio_pgpool._wire.cache import schema
+from trio_pgpool._prepared import catalog, statements
 
 from ..support import COMMIT, all_idle, until
 
@@ -28,7 +28,7 @@ async def by_fetchmany(tx, value):
 async def test_a_former_parameter_type_does_not_round_a_value(
     pg_proxy, admin, monkeypatch, insert, former
 ):
-    monkeypatch.setattr(schema, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 0)
     await admin.execute(f"create table t (x {former})")
     async with open_pool(pg_proxy.dsn, size=1) as pool:
         await pool.run_transaction(insert, 1)
@@ -41,7 +41,7 @@ async def test_a_former_parameter_type_does_not_round_a_value(
 
 
 async def test_errors_come_out_as_usual_while_types_are_checked(pg_dsn, admin, monkeypatch):
-    monkeypatch.setattr(schema, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(statements, "TRUSTED_SECONDS", 0)
     await admin.execute("create table t (x int primary key)")
     async with open_pool(pg_dsn, size=1) as pool:
         await pool.execute(INSERT, 1)
@@ -126,11 +126,11 @@ async def test_a_type_that_a_routine_copies_follows_another_clients_ddl(pg_dsn, 
             if expected == "1.3":
                 await all_idle(pool)
                 await other(WIDEN)
-                a_second_later = time.monotonic() + schema.TRUSTED_SECONDS
+                a_second_later = time.monotonic() + catalog.LOOK_INTERVAL
                 await until(lambda then=a_second_later: time.monotonic() > then)
 
 
-async def test_a_type_that_is_copied_and_changed_between_two_surveys_is_followed(pg_dsn):
+async def test_a_type_that_is_copied_and_changed_between_two_looks_is_followed(pg_dsn):
     async with open_pool(pg_dsn, size=1) as pool:
         await pool.execute(f"{COPIES_A_TYPE}; {PRICED}; {WIDEN}")
         assert await pool.fetchval(PRICED) == "1.25"
@@ -145,9 +145,9 @@ async def test_a_copied_type_follows_ddl_in_a_routine(trusting, pg_proxy, other,
         await all_idle(pool)
         async with pool.transaction() as tx:
             await tx.execute(migration)
-            survey = pg_proxy.hold_reply(COMMIT, after=1)
+            reset = pg_proxy.hold_reply(COMMIT, after=1)
         assert await pool.fetchval(PRICED) == "1.25"
-        survey.release()
+        reset.release()
 
 
 async def test_ddl_that_changes_no_copied_type_costs_no_login(pg_dsn, other):
@@ -159,7 +159,8 @@ async def test_ddl_that_changes_no_copied_type_costs_no_login(pg_dsn, other):
 
 
 async def test_a_check_that_is_always_due_lets_the_session_serve(pg_dsn, other, monkeypatch):
-    monkeypatch.setattr(schema.Schema, "_interval", lambda _: 0)  # as on a very slow link
+    monkeypatch.setattr(catalog, "LOOK_INTERVAL", 0)  # as on a very slow link
+    monkeypatch.setattr(catalog, "SHARE_OF_A_CORE", float("inf"))
     await other(COPIES_A_TYPE)
     async with open_pool(pg_dsn, size=1) as pool:
         assert [await pool.fetchval(PRICED) for _ in range(3)] == ["1.3"] * 3
@@ -179,7 +180,7 @@ async def test_a_type_that_was_copied_and_rolled_back_is_forgotten(pg_dsn, other
         assert await pool.fetchval(PRICED) == "1.3"
 
 
-async def test_a_copied_type_is_followed_though_the_first_survey_failed(pg_dsn, other, role):
+async def test_a_copied_type_is_followed_though_the_first_look_failed(pg_dsn, other, role):
     async def is_followed():
         return await pool.fetchval(PRICED) == "1.25"
 
@@ -190,17 +191,12 @@ async def test_a_copied_type_is_followed_though_the_first_survey_failed(pg_dsn, 
         await until(is_followed)
 
 
-async def test_one_check_of_the_schema_serves_all_connections(trusting, pg_dsn, other, monkeypatch):
-    def answered(self, check, rows):
-        answers.append(check)
-        return original(self, check, rows)
-
+async def test_one_check_of_the_copied_types_serves_all_connections(trusting, pg_dsn, other, looks):
     await other(COPIES_A_TYPE)
     async with open_pool(pg_dsn, size=6) as pool:
-        answers, original = [], schema.Schema.answered
-        monkeypatch.setattr(schema.Schema, "answered", answered)
+        looks.clear()
         await pool.execute("create table unrelated ()")
         async with trio.open_nursery() as nursery:
             for _ in range(6):
                 nursery.start_soon(pool.execute, "select")
-    assert 1 <= len(answers) <= 3
+    assert 1 <= len(looks) <= 3

@@ -5,7 +5,6 @@ import pytest
 import trio
 
 from trio_pgpool import CommitUnknown, ConnectionLost, Statement, open_listener, open_pool
-from trio_pgpool._wire.cache import schema
 
 from ..support import all_idle, cancelled_at, quiet, stored, waiting_for
 
@@ -162,14 +161,13 @@ async def test_a_large_read_with_its_ending_is_whole(pool):
     "change", ["revoke select on pg_proc from public", "create view news as select"]
 )
 async def test_a_read_goes_on_when_the_catalog_changes_under_it(
-    monkeypatch, pg_dsn, role, other, change, call
+    trusting, pg_dsn, role, other, change, call
 ):
-    monkeypatch.setattr(schema, "TRUSTED_SECONDS", 0)  # so each read checks it
     dsn = pg_dsn + f"?user={role}&password=first"
     async with open_pool(dsn, size=1) as pool:
         for n in range(6):
             if n == 3:
-                await other(change)
+                await other(f"{change}; {PURE}")
             if call == "fetchval":
                 assert await pool.fetchval("select $1::int", n) == n
             else:

@@ -19,6 +19,7 @@ class Effect(enum.IntFlag):
     LOCKS_SESSION = enum.auto()  # it takes an advisory lock that outlasts its transaction
     UNLOCKS_SESSION = enum.auto()
     SETS_SESSION = enum.auto()  # it changes a setting beyond its transaction
+    CHANGES_SETTING = enum.auto()  # for however long, so that the tenant may now be another
 
 
 NO_EFFECT = Effect(0)
@@ -32,6 +33,7 @@ _SIGNS = {
         r"\bset_config\s*\(\s*+(?!'+[^'.]*\.)|\b(?:create|alter|drop)\s"
         rf"|{_START}(?:re)?set\s++{_SCOPE}\w++(?!\s*\.|\s+\w+\s*\.)"
     ),
+    Effect.CHANGES_SETTING: re.compile(rf'\bset_config"?\s*\(|{_START}(?:re)?set\s'),
     Effect.CHANGES_SCHEMA: re.compile(rf"\b(?:create\s++(?!{_TEMPORARY})|alter\s|drop\s)"),
     Effect.OUTLASTS_RESET: re.compile(
         rf"\b(?:prepare\s|deallocate\s|setseed\b|set\s++{_SCOPE}seed\b|set_config\s*\(\s*'+seed')"
@@ -39,6 +41,9 @@ _SIGNS = {
     Effect.LOCKS_SESSION: re.compile(r"\bpg_(?:try_)?advisory_lock"),
     Effect.UNLOCKS_SESSION: re.compile(r"\bpg_advisory_unlock"),
 }
+_NAME = r'("(?:[^"]|"")++"|\w++)'
+_COPIED_TYPE = re.compile(rf"{_NAME}\s*\.\s*{_NAME}\s*%\s*type$", re.IGNORECASE)
+_PERCENT_TYPE = re.compile(r"%\s*type\b", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 _LONGEST_SEARCHED = 200_000  # a search cannot yield, and a false find is safe
 
@@ -49,6 +54,22 @@ def body_effects(body: str) -> Effect:
     lowered = body.lower()
     found = Effect(sum(effect for effect, sign in _SIGNS.items() if sign.search(lowered)))
     return found | Effect.SETS_SESSION if settings_changed_by(lowered) else found
+
+
+def copied_columns(body: str) -> set[tuple[str, str]]:
+    """Each table and column whose type it copies with %TYPE, spelled as in the catalog."""
+    found = set()
+    for mark in _PERCENT_TYPE.finditer(body):
+        nearby = body[max(0, mark.start() - 4 * LONGEST_NAME) : mark.end()]
+        if names := _COPIED_TYPE.search(nearby):
+            found.add((_exact_name(names[1]), _exact_name(names[2])))
+    return found
+
+
+def _exact_name(token: str) -> str:
+    if token.startswith('"'):
+        return token[1:-1].replace('""', '"')
+    return token.encode().lower().decode()  # PostgreSQL folds only ASCII letters
 
 
 def as_name(token: str) -> str:

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 
 from .._steps import BYTES_PER_STEP, ITEMS_PER_STEP, Steps
-from .bodies import NO_EFFECT, Effect, as_name, body_effects
+from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns
 from .lexer import tokens
 from .session_settings import set_config_name
 
@@ -68,6 +68,7 @@ class SqlTraits:
     changes_access: bool = False  # may switch between read-only and read-write
     effects: Effect = NO_EFFECT  # those that the text itself shows
     replans: bool = False  # changes a setting that may shape a plan
+    changes_setting: bool = False  # changes one that may stand for a tenant
     cacheable: bool = True  # its description may be remembered
     keeps_plan: bool = True
     is_read: bool = False  # one query, with no clause that writes or locks rows
@@ -88,6 +89,7 @@ class SqlTraits:
     # For each setting that it changes for the session: was its last command a SET, or a RESET?
     session_settings: dict[str, bool] = field(default_factory=dict)
     savepoints: list[tuple[str, str]] = field(default_factory=list)  # each command, with its name
+    copied_columns: tuple[tuple[str, str], ...] = ()  # by %TYPE, in the routines that it makes
     ends: list[int] = field(default_factory=list)  # where each statement ends
 
 
@@ -160,6 +162,10 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
                 traits.session_settings[setting] = True
             else:
                 calls.add("local")  # the pool undoes nothing of it
+        elif kind == "string" and words[0] in ("create", "do"):
+            traits.copied_columns += tuple(
+                copied_columns(sql[start:end]) - {*traits.copied_columns}
+            )
         _note_word(words, kind, depth, traits)
         if end >= next_pause:  # a string can be a whole routine
             next_pause = end + BYTES_PER_STEP
@@ -221,7 +227,7 @@ def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> No
         traits.changes_access |= word == "'transaction_read_only'"
     elif words[-3:-2] == ["set_config"]:  # the name is computed, so it may be any
         traits.effects |= Effect.RESHAPES
-        traits.changes_access = True
+        traits.changes_access = traits.changes_setting = True
     if kind == "string" and command == "do":
         traits.effects |= body_effects(word)
     elif kind == "string" and traits.cacheable and _MOMENT.search(word):
@@ -289,6 +295,7 @@ def _note_setting(name: str, traits: SqlTraits) -> None:
     elif name == "seed":
         traits.effects |= Effect.OUTLASTS_RESET
     traits.replans |= shapes_plans(name)
+    traits.changes_setting |= name not in _IGNORED_BY_PLANS or name == "application_name"
 
 
 def last_part(setting: str) -> str:

@@ -43,7 +43,7 @@ class Connection:
         generation = server.generation
         started, term, search = trio.current_time(), server.primary.term, server.primary.search()
         login = await wire.log_in(
-            server.endpoint, self._poller, server.catalog, self._finish, search
+            server.endpoint, self._poller, server.databases, self._finish, search
         )
         self._member = server.primary.join(login, term, self._limits, self._poller)
         if generation != server.generation:
@@ -77,17 +77,23 @@ class Connection:
             if asked and info.mismatch(member.login.accepted_as):
                 primary.mismatched(member)
 
-    async def check_schema(self) -> None:
-        """One connection at a time, since the answer serves them all and can be megabytes long."""
+    async def look_at_catalog(self, *, only_types: bool = False) -> None:
         assert self._member is not None
-        session, lock = self._member.login.session, self._server.checking_schema
-        seconds = self._limits.grace + self._server.catalog.check_seconds
-        with trio.move_on_after(seconds) as waiting:  # the holder's link may be dead
+        session = self._member.login.session
+        with _pinging(session, math.inf):  # a look has a time limit of its own
+            await wire.look_at_catalog(session, self._limits.grace, only_types=only_types)
+
+    async def check_types(self) -> None:
+        """One connection at a time, since the answer serves them all."""
+        assert self._member is not None
+        session, lock = self._member.login.session, self._server.checking_types
+        with trio.move_on_after(self._limits.grace) as waiting:  # the holder's link may be dead
             await lock.acquire()
         try:
-            if wire.needs_schema_check(session):
-                with _pinging(session, seconds):
-                    await wire.check_schema(session)
+            # The second is for DDL that commits during the first. More could starve the callers.
+            for _ in range(2):
+                if session.must_check_types and session.state == "clean":
+                    await self.look_at_catalog(only_types=True)
         finally:
             if not waiting.cancelled_caught:
                 lock.release()

@@ -81,7 +81,9 @@ async def keeps_session(session: wire.Session, endpoint: Endpoint) -> bool:
 
     same_host = replace(endpoint.target, hosts=(session.host,))
     second = replace(endpoint, target=same_host, size=1)
-    supervisor = Supervisor("probe", [second], _ONE_TRY, LoginHooks(compare))
+    supervisor = Supervisor(
+        "probe", [second], _ONE_TRY, LoginHooks(compare), runs_transactions=False
+    )
     async with supervisor.running():
         await supervisor.require_server()
     return kept

@@ -1,4 +1,4 @@
-"""What the connections to one server share: totals, news, and what is known of its schema."""
+"""What the connections to one server share: totals, news, and what is known of its catalog."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,21 +8,20 @@ import trio
 from .._config import Endpoint
 from .._errors import ConnectError, PoolError
 from .._log import QuietLog, logger
-from .._steps import run_steps
-from .._wire import Catalog
+from .._prepared import Databases
+from .._steps import Steps, run_steps
+from .._wire import Session
 from .primary import Primary, StartTask
 
 
 class ServerState:
-    def __init__(self, endpoint: Endpoint, start_task: StartTask, grace: float) -> None:
+    def __init__(
+        self, endpoint: Endpoint, start_task: StartTask, grace: float, *, runs_transactions: bool
+    ) -> None:
         self.endpoint = endpoint
-        self.primary = Primary(endpoint, start_task, self._wake_workers, self._tell)
-        self.catalog = Catalog(
-            self.primary.outdate,
-            lambda steps: start_task(partial(run_steps, steps), f"{endpoint.name}: reads a survey"),
-            min(grace, endpoint.connect_timeout),
-        )
-        self.checking_schema = trio.Lock()
+        self.primary = Primary(endpoint, start_task, self.wake_workers, self._tell)
+        self.databases = Databases(self, grace, are_watched=runs_transactions)
+        self.checking_types = trio.Lock()
         self.generation = 0  # a login that began in an earlier one is made again
         self.on_recycle: list[Callable[[], None]] = []
         self.last_failure: ConnectError | None = None
@@ -30,6 +29,7 @@ class ServerState:
         self.logins = 0
         self.failed_logins = 0
         self.connections_lost = 0
+        self._start_task = start_task
         self._log = QuietLog(endpoint.name)
         self._troubled = False
 
@@ -47,9 +47,18 @@ class ServerState:
         self.generation += 1
         self.primary.forget()
 
-    def _wake_workers(self) -> None:
+    def wake_workers(self) -> None:
         for wake in self.on_recycle:
             wake()
+
+    def replace_sessions(self, only: Session | None = None) -> None:
+        self.primary.outdate(only)
+
+    def run_in_background(self, steps: Steps[None]) -> None:
+        self._start_task(partial(run_steps, steps), f"{self.endpoint.name}: reads the catalog")
+
+    def warn(self, news: str) -> None:
+        logger.warning("%s: %s", self.endpoint.name, news)
 
     def _tell(self, news: str) -> None:
         self._warn("%s: %s", news)
@@ -76,10 +85,13 @@ class ServerState:
 
 
 def server_states(
-    endpoints: list[Endpoint], start_task: StartTask, grace: float
+    endpoints: list[Endpoint], start_task: StartTask, grace: float, *, runs_transactions: bool
 ) -> list[ServerState]:
     """For one pool. A server stays on while read-only only if none of the others takes writes."""
-    servers = [ServerState(endpoint, start_task, grace) for endpoint in endpoints]
+    servers = [
+        ServerState(endpoint, start_task, grace, runs_transactions=runs_transactions)
+        for endpoint in endpoints
+    ]
     writers = [server.primary for server in servers if not server.endpoint.replica]
     for primary in writers:
         primary.peers = [other for other in writers if other is not primary]

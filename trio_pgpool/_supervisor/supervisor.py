@@ -20,6 +20,8 @@ from .telemetry import PoolObserver, Telemetry
 from .worker import Worker
 
 _SECONDS_AFTER_CTRL_C = 0.5
+# Enough to read a small catalog, so that the first transactions are as fast as later ones.
+_SECONDS_FOR_CATALOG = 0.15
 
 
 class Supervisor:
@@ -30,6 +32,8 @@ class Supervisor:
         limits: Limits,
         hooks: LoginHooks | None = None,
         telemetry: Telemetry | None = None,
+        *,
+        runs_transactions: bool = True,
     ) -> None:
         self._hooks = hooks = hooks or LoginHooks()
         self.limits = limits
@@ -39,12 +43,15 @@ class Supervisor:
             self._poller = Poller(sum(endpoint.size for endpoint in endpoints))
         except OSError as error:
             raise ConnectError(f"this process is out of resources ({describe(error)})") from error
-        self._servers = server_states(endpoints, self.start_task, limits.grace)
+        self._servers = server_states(
+            endpoints, self.start_task, limits.grace, runs_transactions=runs_transactions
+        )
         self._workers: list[Worker] = []
         self._changed = trio.lowlevel.ParkingLot()
         self._scope = trio.CancelScope()
         self._numbers = {server: itertools.count(1) for server in self._servers}
         for server in self._servers:
+            server.on_recycle.append(self._on_change)
             for _ in range(server.endpoint.size):
                 self._add_worker(server)
         self.observer: PoolObserver | None = None
@@ -126,6 +133,8 @@ class Supervisor:
             raise ConnectError(
                 "; ".join(map(str, failures)), any(failure.retryable for failure in failures)
             ) from failures[0].__cause__
+        with trio.move_on_after(_SECONDS_FOR_CATALOG):
+            await self.until(lambda: not any(s.databases.are_being_read for s in self._servers))
 
     def _on_change(self) -> None:
         self.dispatcher.review()
@@ -202,6 +211,8 @@ class Supervisor:
                     polling.cancel_scope.cancel()
         finally:
             self._poller.close()
+            for server in self._servers:
+                server.databases.close()
 
     async def _run_workers(self, started: trio.Event) -> None:
         dispatcher = self.dispatcher

@@ -17,6 +17,7 @@ from .connection import Connection
 from .server_state import ServerState
 
 _FRESH = 0.002  # seconds
+_LOOKS_AFTER_USE = 60  # seconds. Then the catalog is left alone, so that the database can suspend.
 
 State: TypeAlias = Literal["closed", "resting", "connecting", "idle", "pinging", "busy", "cleaning"]
 
@@ -105,7 +106,7 @@ class Worker:
         connection, channel, limits = self._connection, self.channel, self._limits
         ping_at = self._now() + limits.health_interval
         rest_at = self.used_at + (limits.idle_timeout or inf)
-        was_checked = False
+        has_looked = has_checked = False
         while self.checkout is None:
             if channel.queue.waiters:
                 session.poll()  # its death may be on the socket, and not yet seen
@@ -114,11 +115,19 @@ class Worker:
             now = self._now()
             if self._must_log_out(session, now):
                 return False
-            if channel.queue.waiters and not was_checked and wire.needs_schema_check(session):
-                await self._ping(connection.check_schema)
-                was_checked = True  # on a slow link, it would be due again at once
+            look_at = now + max(0, session.next_look_in)
+            if look_at > self.used_at + _LOOKS_AFTER_USE:
+                look_at = inf
+            # Each once before a request, since on a slow link it would be due again at once.
+            if look_at == now and not has_looked:
+                has_looked = True
+                await self._ping(connection.look_at_catalog)
                 continue
-            was_checked = False
+            if channel.queue.waiters and session.must_check_types and not has_checked:
+                has_checked = True
+                await self._ping(connection.check_types)
+                continue
+            has_looked = has_checked = False
             if request := channel.queue.pop(now):
                 self._check_out(session, request)
             elif now >= rest_at:
@@ -128,7 +137,7 @@ class Worker:
                 await self._ping(connection.ping)
                 ping_at = self._now() + limits.health_interval
             else:
-                with trio.move_on_at(min(ping_at, rest_at, connection.retire_at)):
+                with trio.move_on_at(min(ping_at, rest_at, look_at, connection.retire_at)):
                     await self._wait_among(channel.parked)
         return True
 
@@ -218,7 +227,7 @@ class Worker:
 
     def _can_serve(self, session: wire.Session, now: float) -> bool:
         """At once. Otherwise `_park` sees to what is in the way."""
-        return not (self._must_log_out(session, now) or wire.needs_schema_check(session))
+        return not (self._must_log_out(session, now) or session.must_check_types)
 
     def _check_out(self, session: wire.Session, request: Request) -> None:
         holders, task = self.channel.holders, request.task
@@ -307,7 +316,7 @@ class Worker:
     def _pass_on(self, checkout: Checkout, now: float) -> None:
         """A clean session goes straight to the next request, which saves waking our task."""
         queue, session = self.channel.queue, checkout.session
-        if not (queue.waiters and self._can_serve(session, now)):
+        if not (queue.waiters and self._can_serve(session, now) and session.next_look_in > 0):
             checkout.request_cleanup()
             return
         queue.release(checkout.request, now)

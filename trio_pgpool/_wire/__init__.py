@@ -1,7 +1,7 @@
 """All that knows asyncpg's connection, trio-asyncio or protocol bytes, and nothing of a pool."""
 
 from .._protocol import Column
-from .cache import Catalog
+from .catalog import look_at_catalog, mislabelled_functions
 from .codec import BadRow, Notice, Row, items_of
 from .copy import copy_in, copy_out, copyable_query, format_options
 from .copy_rows import Destination, Take
@@ -23,7 +23,6 @@ from .query import (
     undo_savepoint,
 )
 from .read_only import refused_as_read_only, says_read_only
-from .schema_check import check_schema, mislabelled_functions, needs_schema_check
 from .server_info import (
     ServerInfo,
     ask_values,

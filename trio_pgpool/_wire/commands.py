@@ -4,10 +4,11 @@ import functools
 import random
 from collections.abc import Iterable
 
+import asyncpg
+
 from .._protocol import messages
 from .._sql import quote_name, quote_text
 from .baseline import Baseline
-from .cache import DIGEST, SURVEY, Check
 from .opening import Opening
 
 # The reset has a transaction of its own, so that no default left by the user can block it, and so
@@ -27,7 +28,6 @@ _AFTER_UNLOCK = {
 # Its queries return no row, and so leave the reply as usual, unless there is news.
 _FREE_LOCKS = "SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL"
 _HAS_SCHEMA = "pg_catalog.to_regnamespace($1) IS NOT NULL"
-_UNLOCK = f"{_FREE_LOCKS} OR {_HAS_SCHEMA}"
 _NO_SCHEMA = "trio_pgpool_no_such_schema"
 
 # Some poolers, such as PgCat, free the session as soon as a COMMIT has failed, and the reset then
@@ -49,15 +49,21 @@ _BEFORE_COMMIT = (
     "DISCARD SEQUENCES",
 )
 
+# Some poolers prepare statements of their own on a session, and would not see that a DO block has
+# dropped them. So there we drop only those that PREPARE has made.
+_DEALLOCATE_FROM_SQL = """FOR made IN SELECT name FROM pg_catalog.pg_prepared_statement()
+    WHERE from_sql LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', made); END LOOP"""
+
+# A reset that has news of these kinds fails, by casting the text to a number, and the server skips
+# its COMMIT. A row would come too late, when a pooler has already lent the session to another.
+ROUTINES_CHANGED = "trio_pgpool: a routine may have changed, so this session is reset in full"
 # A read may go out with its COMMIT, because committing it stores nothing, even if its caller is
-# cancelled meanwhile. Should it write all the same, it has a transaction id. Then this text, which
-# is otherwise NULL, fails as a number, and the server skips the COMMIT.
+# cancelled meanwhile. Should it write all the same, it has a transaction id.
 WROTE = "trio_pgpool: this read wrote, and is run again"
-OUTDATED = "trio_pgpool: the schema has changed, so this read is run again"
-_GUARD = f"""{_FREE_LOCKS} OR (CASE
+NEW_SCHEMA = "trio_pgpool: the user has a schema of its own, so this read is run again"
+_READ_FAILS = f"""
     WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL THEN '{WROTE}'
-    WHEN {_HAS_SCHEMA} THEN '{OUTDATED}' END)::int IS NOT NULL"""
-_SURVEY_GUARD = f"SELECT WHERE (CASE WHEN {DIGEST} <> $1 THEN '{OUTDATED}' END)::int IS NOT NULL"
+    WHEN {_HAS_SCHEMA} THEN '{NEW_SCHEMA}'"""
 
 ROLLBACK = messages.command("ROLLBACK")
 COMMITTED = messages.command_complete("COMMIT")
@@ -65,25 +71,22 @@ SYNC = messages.SYNC
 _PARSED = messages.PARSE_COMPLETE + messages.BIND_COMPLETE
 
 
-def survey(check: Check) -> bytes:
-    return _check(SURVEY, check)
-
-
-def survey_guard(check: Check) -> bytes:
-    return _check(_SURVEY_GUARD, check)
-
-
-def _check(sql: str, check: Check) -> bytes:
-    limits = "SET LOCAL jit = off", f"SET LOCAL statement_timeout = {check.seconds * 1000:.0f}"
-    return b"".join(map(messages.command, limits)) + messages.command(
-        sql, check.digest, check.tables
-    )
+def news_in(error: BaseException | None) -> str | None:
+    """Which of the three texts above made a reset fail, if one did."""
+    text = error.args[0] if isinstance(error, asyncpg.InvalidTextRepresentationError) else ""
+    return next((news for news in (ROUTINES_CHANGED, WROTE, NEW_SCHEMA) if news in text), None)
 
 
 class Commands:
     """On a direct connection the commands of every transaction are prepared once, at login."""
 
-    def __init__(self, baseline: Baseline, opening: Opening) -> None:
+    def __init__(self, baseline: Baseline, opening: Opening, probe: str) -> None:
+        """`probe` is an expression that is true if a routine has changed since it last ran."""
+        fails = f"{_FREE_LOCKS} OR (CASE WHEN {probe} THEN '{ROUTINES_CHANGED}'"
+        self._unlock = f"{fails} END)::int IS NOT NULL OR {_HAS_SCHEMA}"
+        self._guard = f"{fails} {_READ_FAILS} END)::int IS NOT NULL"
+        # A full reset leaves nothing that a new routine could have left, so it need not fail.
+        self._full_unlock = [f"{_FREE_LOCKS} OR {_HAS_SCHEMA}", f"SELECT 'changed' WHERE {probe}"]
         self._pooled = pooled = baseline.pooled
         self._proxy = proxy = baseline.proxy
         self.may_be_freed = pooled and not proxy.keeps_session
@@ -92,9 +95,9 @@ class Commands:
         # Older servers drop the login's role with the authorization.
         role = {"RESET ROLE": "RESET"} if baseline.has_role else {}
         restore = dict.fromkeys(_restore(baseline), "SET")
-        self._tags = _BEFORE_UNLOCK | role | {_UNLOCK: "SELECT 0"} | _AFTER_UNLOCK | restore
+        self._tags = _BEFORE_UNLOCK | role | {self._unlock: "SELECT 0"} | _AFTER_UNLOCK | restore
 
-        prepared = [] if pooled else [_BEGIN, *self._tags, _GUARD, "COMMIT"]
+        prepared = [] if pooled else [_BEGIN, *self._tags, self._guard, "COMMIT"]
         self._names = {sql: f"trio_pgpool_{number}" for number, sql in enumerate(prepared)}
         self.preparation = b"".join(messages.parse(*item) for item in self._names.items())
         self.preparation += opening.preparation
@@ -114,9 +117,10 @@ class Commands:
         self.usual_commit_reply = _PARSED + COMMITTED + messages.message(b"Z", status)
 
         # The SELECT that frees advisory locks reaches only one of a balancer's servers. DISCARD ALL
-        # reaches them all, and discards the plans too.
+        # reaches them all.
         self._last = messages.command("DISCARD ALL") * proxy.balances
-        self.discard_plans = b"" if self._last else self._run(self._adapted(["DISCARD PLANS"]))
+        discard = ["DISCARD PLANS"]
+        self.discard_plans = self._run(discard if proxy.balances else self._adapted(discard))
         self.usual_reset_reply = self._reply_to_reset()
         self.reset = functools.lru_cache(maxsize=256)(self._reset)
         self.after_read = functools.lru_cache(maxsize=256)(self._after_read)
@@ -131,24 +135,26 @@ class Commands:
     def _reset(self, watched_schema: str) -> bytes:
         """All that follows COMMIT or ROLLBACK."""
         if not self._as_script:
-            return self.unusual_reset(watched_schema, b"", False, False)
-        unlock = _UNLOCK.replace("$1", quote_text(quote_name(watched_schema or _NO_SCHEMA)))
+            return self.unusual_reset(watched_schema)
+        unlock = self._unlock.replace("$1", quote_text(quote_name(watched_schema or _NO_SCHEMA)))
         return messages.query("; ".join([*self._start, *self._with_unlock(unlock), "COMMIT"]))
 
-    def _after_read(self, watched_schema: str, extra: bytes = b"") -> bytes:
+    def _after_read(self, watched_schema: str, discards_plans: bool) -> bytes:
         """The reset can share a read's transaction: nothing is left to run at its COMMIT."""
-        reset = self._run(self._with_unlock(_GUARD), watched_schema)
+        reset = self._run(self._with_unlock(self._guard), watched_schema)
+        extra = self.discard_plans if discards_plans else b""
         return reset + extra + self._run(["COMMIT"]) + SYNC
 
     def unusual_reset(
         self,
         watched_schema: str,
-        extra: bytes,
-        full: bool,
-        autocommit: bool,
+        *,
+        discards_plans: bool = False,
+        full: bool = False,
+        autocommit: bool = False,
         questions: bytes = b"",
     ) -> bytes:
-        """`full` is for after the user's own PREPARE or `setseed`: our names may be gone or taken.
+        """`full` is for after PREPARE, `setseed` or an unknown routine: our names may be gone.
 
         After an autocommit statement, BEGIN is answered by itself. So a pooler sees an idle session
         only for a moment, and a cancel request meant for the statement cannot skip the reset
@@ -156,11 +162,22 @@ class Commands:
         """
         run = functools.partial(self._run, watched_schema=watched_schema, by_name=not full)
         start = run([_BEGIN]) + questions + SYNC if autocommit else run(self._start)
-        reset = run(self._adapted([*self._tags, *(_forget_all() if full else ())]))
-        return start + reset + extra + run(["COMMIT"]) + self._last + self.preparation * full + SYNC
+        if full:
+            reset = [*self._with_unlock(*self._full_unlock), *_forget_all()]
+        else:
+            reset = [*self._tags, "DISCARD PLANS"] if discards_plans else [*self._tags]
+        end = run(["COMMIT"]) + self._last + (self.preparation if full else b"")
+        return start + run(self._adapted(reset)) + end + SYNC
 
-    def _with_unlock(self, query: str) -> list[str]:
-        return [query if sql == _UNLOCK else sql for sql in self._tags]
+    def forget_all(self) -> bytes:
+        """Outside a transaction: drop what a rollback leaves, as a full reset does."""
+        forget = self._run([_BEGIN, *self._adapted(_forget_all())], by_name=False)
+        return forget + self.preparation + self._run(["COMMIT"], by_name=False)
+
+    def _with_unlock(self, *queries: str) -> list[str]:
+        commands = list(self._tags)
+        at = commands.index(self._unlock)
+        return [*commands[:at], *queries, *commands[at + 1 :]]
 
     def _adapted(self, commands: list[str]) -> list[str]:
         """In a form that gets through the proxy, which does not look inside a DO block."""
@@ -171,7 +188,8 @@ class Commands:
         if not (hidden and self._proxy.intercepts_commands):
             return commands
         plain = [sql for sql in commands if sql not in hidden]
-        return [*plain, f"DO 'BEGIN {'; '.join(hidden)}; END'"]
+        body = "; ".join(hidden).replace("DEALLOCATE ALL", _DEALLOCATE_FROM_SQL)
+        return [*plain, f"DO $$DECLARE made text; BEGIN {body}; END$$"]
 
     def _reply_to_reset(self) -> bytes:
         """When it has no news. If the commands were adapted, this never matches, and is walked."""
@@ -195,7 +213,8 @@ class Commands:
 
 
 def _forget_all() -> list[str]:
-    return ["DEALLOCATE ALL", f"SET seed = {random.SystemRandom().uniform(-1, 1)}"]
+    seed = random.SystemRandom().uniform(-1, 1)
+    return ["DEALLOCATE ALL", "DISCARD PLANS", f"SET seed = {seed}"]
 
 
 def _restore(baseline: Baseline) -> list[str]:

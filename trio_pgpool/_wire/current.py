@@ -1,13 +1,13 @@
 """What a session must remember during one transaction, and forgets with the next. No I/O."""
 
-from collections.abc import Hashable
-
 from .._config import BeginOptions
+from .._prepared import Context
 from .._protocol import messages
-from .._sql import LITERAL_SETTINGS, NO_EFFECT, Effect, SqlTraits, shapes_plans
+from .._sql import NO_EFFECT, Effect, SqlTraits, shapes_plans
 from .leftovers import Leftovers, refuse_lost_state, session_lock_refused, session_state_refused
 
 _LEAVE_STATE = Effect.LOCKS_SESSION | Effect.SETS_SESSION
+_CONCERN_ONLY_PLANS = Effect.SHADOWS | Effect.CHANGES_SETTING
 
 
 class CurrentTransaction:
@@ -16,7 +16,7 @@ class CurrentTransaction:
     ran_ddl = False  # for sure, where `effects` also has what a function may have done
     outdates_session = False  # its DDL may have changed a type that a routine has copied
     access_changed = False  # its SQL may have switched between read-only and read-write
-    watched_schema = ""  # the reset tells if one of this name has come onto the search path
+    copied_columns: frozenset[tuple[str, str]] = frozenset()  # by the routines that it has made
     is_batch = False  # a single call of several statements
     leftovers: Leftovers | None = None
     savepoint_commands: tuple[tuple[str, str], ...] = ()  # in the SQL of the current call
@@ -29,21 +29,14 @@ class CurrentTransaction:
         self.options = options
         self.effects = NO_EFFECT  # of its SQL so far
         self.reshaped = False  # a text may now mean something else than it did at BEGIN
-        self.trusts_plans = True
-        self.discards_plans = False  # before its next query, those that routines keep
-        self.hides_plans = False  # and in the reset too, so that no other client gets them
         self.is_migrating = False  # its ending is on its way, and will change the schema
         self.deferred = b""  # commands that wait for the next flight
-        self.context: tuple[tuple[str, str], ...] = ()  # the settings that may shape a plan
+        self.context: Context = ()
         for name in options.settings:
             if "." not in name and shapes_plans(name):
                 self.context += ((name, options.settings[name]),)
                 if name == "seed":
                     self.effects = Effect.OUTLASTS_RESET
-
-    def constant_context(self) -> Hashable:
-        """The settings under which literals are read."""
-        return tuple(item for item in self.context if item[0] in LITERAL_SETTINGS)
 
     def note(self, sql: str, traits: SqlTraits, reached: Effect) -> None:
         """SQL is about to run that has these traits, and reaches these effects by its names."""
@@ -62,17 +55,13 @@ class CurrentTransaction:
             self.savepoint_commands += tuple(traits.savepoints)
         if traits.statements > len(traits.savepoints) and (effects or not traits.is_read):
             self.writes += 1
-        if Effect.SHADOWS in reached:
-            self.discards_plans, reached = True, reached & ~Effect.SHADOWS
-        if Effect.RESHAPES in traits.effects | reached and not self.reshaped:
-            self.discards_plans = True  # it may set a search_path that names several schemas
+        reached &= ~_CONCERN_ONLY_PLANS
         if traits.effects or reached & ~Effect.VOLATILE:
             self.effects |= traits.effects | reached
             self.ran_ddl |= Effect.CHANGES_SCHEMA in traits.effects
             self.reshaped = Effect.RESHAPES in self.effects
+            self.copied_columns = self.copied_columns.union(traits.copied_columns)
         self.access_changed |= traits.changes_access
-        if traits.replans or self.reshaped:
-            self.trusts_plans = False
 
     def restart(self, preamble: bytes) -> None:
         """Nothing that it has done so far will count."""

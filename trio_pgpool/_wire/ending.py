@@ -57,7 +57,7 @@ async def autocommit(
     refuse_streams(traits)
     if not args:
         refuse_parameters(traits)
-    note(session, sql, traits)
+    note(session, sql, traits, session.statements.effects.of(traits))
     options, leftovers = session.current.options, session.current.leftovers
     if leftovers is not None:
         leftovers.note_arguments(args)
@@ -144,14 +144,14 @@ def _check_answered(session: Session, reply: PendingReply, what: str) -> None:
 
 
 def _end(session: Session, commit: bool) -> PendingReply:
-    ours, current = session.commands, session.current
+    ours, statements = session.commands, session.statements
     end = ours.commit
-    if current.effects or current.hides_plans or session.statements.schema.is_check_due():
+    if session.current.effects or statements.reset_discards_plans:
         reset, usual_reset = _unusual_reset(session, False), b""
-        if commit and Effect.OUTLASTS_RESET in current.effects:
+        if commit and _needs_full_reset(session):
             end = ours.unusual_commit(True)
     else:
-        reset, usual_reset = ours.reset(current.watched_schema), ours.usual_reset_reply
+        reset, usual_reset = ours.reset(statements.watched_schema), ours.usual_reset_reply
     end, usual_end = (end, ours.usual_commit_reply) if commit else (ours.rollback, b"")
     before, after = _questions(session, committed=commit)
     if not after:
@@ -164,10 +164,10 @@ def _end(session: Session, commit: bool) -> PendingReply:
 
 def _questions(session: Session, *, committed: bool) -> tuple[bytes, bytes]:
     """Those about what the transaction leaves on its session, if anyone needs to know."""
-    leftovers, survey = session.current.leftovers, session.statements.schema.survey
+    leftovers, catalog = session.current.leftovers, session.statements.database.catalog
     if leftovers is None or session.has_ended:
         return b"", b""
-    return leftovers.questions(committed=committed, routines_set=survey.custom_settings)
+    return leftovers.questions(committed=committed, routines_set=catalog.routines.custom_settings)
 
 
 def _collect_answers(session: Session, reply: PendingReply, *, committed: bool) -> None:
@@ -185,17 +185,23 @@ def _collect_answers(session: Session, reply: PendingReply, *, committed: bool) 
     reply.keep, reply.kept, reply.on_settled = b"CD", [], take
 
 
+def _needs_full_reset(session: Session) -> bool:
+    current = session.current
+    is_known = session.statements.knows_routines and not current.ran_ddl
+    return not is_known or Effect.OUTLASTS_RESET in current.effects
+
+
 def _unusual_reset(session: Session, autocommit: bool, questions: bytes = b"") -> bytes:
-    current, schema = session.current, session.statements.schema
-    extra = session.commands.discard_plans if current.hides_plans else b""
+    current, statements = session.current, session.statements
     current.is_migrating = Effect.CHANGES_SCHEMA in current.effects and not session.has_ended
-    if schema.is_check_due() or (current.is_migrating and schema.is_surveyed):
-        session.check = schema.start_check(current.is_migrating)
-        extra += commands.survey(session.check)
-    if full := Effect.OUTLASTS_RESET in current.effects:
-        session.statements.all_deallocated()
+    if full := _needs_full_reset(session):
+        statements.all_deallocated()
     return session.commands.unusual_reset(
-        current.watched_schema, extra, full, autocommit, questions
+        statements.watched_schema,
+        discards_plans=statements.reset_discards_plans,
+        full=full,
+        autocommit=autocommit,
+        questions=questions,
     )
 
 
@@ -215,7 +221,7 @@ async def clean_up(session: Session) -> None:
     """Roll back unless the transaction has ended, and see the reset through."""
     session.current.take_savepoint_to_undo()
     await recover(session)
-    for _ in range(2):  # once more, if the survey in that reset fails
+    for _ in range(3):  # again, if a cancel request hits the reset or it finds a new routine
         if session.state == "clean":
             return
         _end(session, commit=False)

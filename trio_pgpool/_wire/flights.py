@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 from .._protocol import PendingReply, messages, walked_reply
 from . import commands
-from .cache import Check
 from .codec import RowsReply
 from .state import Event
 
@@ -49,10 +48,6 @@ def prepare_commands(ours: commands.Commands) -> Flight:
 def look_up(sql: str) -> Flight:
     """Like `question`, on the way to a statement of the user's."""
     return messages.query(sql), "prepare", (walked_reply(keep=b"D", interruptible=True),)
-
-
-def survey(check: Check) -> Flight:
-    return questions(messages.command("BEGIN") + commands.survey(check) + commands.ROLLBACK)
 
 
 def preamble_alone(preamble: bytes) -> Flight:

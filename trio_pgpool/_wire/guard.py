@@ -2,7 +2,7 @@
 
 import asyncpg
 
-from .._sql import LONGEST_CACHED, SqlTraits, classify, last_part
+from .._sql import LONGEST_CACHED, Effect, SqlTraits, classify, last_part
 from .._steps import run_steps
 from .session import Session
 
@@ -14,12 +14,13 @@ def standard_strings(session: Session) -> bool:
 async def traits_of(session: Session, sql: str) -> SqlTraits:
     key = sql, standard_strings(session)
     cacheable = isinstance(sql, str) and len(sql) <= LONGEST_CACHED
-    if cacheable and (traits := session.statements.traits.get(key)):
+    if cacheable and (traits := session.statements.database.traits.get(key)):
+        session.statements.database.traits.mark_used(key)
         return traits
     traits = await run_steps(classify(*key))
     session.check_usable()  # other tasks may have run meanwhile
     if cacheable:
-        session.statements.put_traits(key, traits)
+        session.statements.database.add_traits(key, sql, traits)
     return traits
 
 
@@ -50,16 +51,19 @@ async def admit(session: Session, sql: str, *, streaming: bool = False) -> SqlTr
             )
     if not streaming:
         refuse_streams(traits)
-    note(session, sql, traits)
+    note(session, sql, traits, session.statements.effects.of(traits))
     return traits
 
 
-def note(session: Session, sql: str, traits: SqlTraits) -> None:
-    current, schema = session.current, session.statements.schema
-    current.note(sql, traits, schema.survey.effects_of(traits))
-    if schema.copied and not traits.names.isdisjoint(("alter", "drop")):
-        # No survey sees a type that is rolled back, though a routine may have copied it meanwhile.
-        current.outdates_session |= not schema.copied.tables.isdisjoint(traits.names)
+def note(session: Session, sql: str, traits: SqlTraits, reached: Effect) -> None:
+    """SQL is about to run that reaches these effects by its names."""
+    current, statements = session.current, session.statements
+    current.note(sql, traits, reached)
+    statements.note(traits, traits.effects | reached)
+    if not traits.names.isdisjoint(("alter", "drop")):
+        # No look sees a type that is rolled back, though a routine may have copied it meanwhile.
+        copied_tables = statements.database.catalog.copied_types.tables
+        current.outdates_session |= not copied_tables.isdisjoint(traits.names)
 
 
 def refuse_parameters(traits: SqlTraits) -> None:

@@ -117,6 +117,8 @@ class Leftovers:
         return b"", locks + tables + _BUILT_IN_SETTINGS + now + TO_DEFAULTS + default
 
     def answered(self, rows: list[list[str]], pooler_parameters: Mapping[str, str]) -> None:
+        # Behind some poolers, the commands in front of COMMIT give rows too.
+        rows = [row for row in rows if len(row) == 3]
         found: dict[str, dict[str, str]] = {"table": {}, "set": {}, "now": {}, "default": {}}
         for kind, name, value in rows:
             found.setdefault(kind, {})[name.lower()] = value

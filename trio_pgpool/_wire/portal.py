@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .._prepared import PreparedStatement
 from .._protocol import Column, messages
 from . import flights
-from .cache import Prepared
 from .prepare import prepare
 from .results import split_results
 from .session import Session
@@ -22,7 +22,7 @@ class Portal:
         self.columns: tuple[Column, ...] = ()
         self.lost_a_page = False
         self._name, self._sql, self._args, self._record_class = name, sql, args, record_class
-        self._statement: Prepared | None = None
+        self._statement: PreparedStatement | None = None
 
     async def next_page(self, session: Session, size: int) -> list[Any]:
         size = min(size, 2**31 - 1)

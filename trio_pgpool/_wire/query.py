@@ -7,9 +7,9 @@ from typing import Any
 
 import asyncpg
 
+from .._prepared import PreparedStatement, ReadNotCommitted, raise_if_stale
 from .._protocol import PendingReply, messages
 from . import flights
-from .cache import Prepared, ReadNotCommitted, raise_if_stale
 from .guard import admit, refuse_parameters
 from .prepare import from_description, prepare, remembered
 from .results import split_results
@@ -30,7 +30,7 @@ async def fetch(
 
     With `is_last`, nothing follows in the transaction, which may have ended when this returns.
     """
-    codec, statements, current = session.codec, session.statements, session.current
+    codec, statements = session.codec, session.statements
     if (statement := remembered(session, sql, record_class)) is not None:
         try:
             reply = codec.bind(statement.coder, args, limit)
@@ -39,15 +39,16 @@ async def fetch(
     if statement is None:
         statement = await prepare(session, sql, record_class)
         reply = codec.bind(statement.coder, args, limit)
-    bound, recheck = codec.take_bound(), statements.recheck(statement, current)
+    bound = codec.take_bound()
+    recheck = statements.recheck(statement, converted=codec.converted)
     if recheck or statement.has_records:
         is_plain = not (statement.has_records or statement.probes)
         flights.keep_messages(reply, b"".join(statement.described) if is_plain else b"")
         sent_at = monotonic()
     ending = ending_for_read(session) if is_last and is_pure(statement) else b""
-    if checks := ending and session.check:
-        flights.keep_messages(reply, b"")  # so that we can tell whose an error is
     preamble = session.take_preamble(False)
+    if recheck:  # as for each statement that is new to this session, and may have evicted another
+        preamble = statements.take_closes() + preamble
     session.send(flights.execution(preamble + recheck, bound, reply, ending))
     await session.stream.wait(reply)
     if not reply.status:
@@ -60,18 +61,17 @@ async def fetch(
             rows, tag = await _decode_kept(session, statement, reply, preamble, again)
     except asyncpg.PostgresError as error:
         if ending:
-            checked = bool(checks) and len(split_results(reply.kept, preamble)) > 1
-            raise_if_not_committed(session, error, [statement], checked)
+            raise_if_not_committed(error, [statement])
         raise_if_stale(error, trusted=not recheck)
         raise
     if recheck is statement.reparse:
-        statements.parsed(statement, current, sent_at)
+        statements.parsed(statement, sent_at)
     return rows, tag
 
 
 async def _decode_kept(
     session: Session,
-    statement: Prepared,
+    statement: PreparedStatement,
     reply: PendingReply,
     preamble: bytes,
     again: tuple[Sequence[Any], int, type | None, memoryview] | None,
@@ -86,7 +86,7 @@ async def _decode_kept(
         # execution was just what a fresh session would have done, and its rows are good.
         args, limit, record_class, bound = again
         sql, name, traits = statement.sql, statement.name, statement.traits
-        session.statements.forget()
+        session.forget_descriptions()
         statement = await from_description(
             session, sql, name, traits, result.described, record_class
         )
@@ -124,6 +124,7 @@ def release_savepoint(session: Session, name: str) -> None:
 def undo_savepoint(session: Session, name: str) -> None:
     """Have `recover` roll back to it."""
     session.current.undo_savepoint(name)
+    session.statements.rolled_back()
 
 
 async def listen(session: Session, sql: str, on_notification: Callable[[str, str], object]) -> None:
@@ -134,9 +135,9 @@ async def listen(session: Session, sql: str, on_notification: Callable[[str, str
 
 def restart_if_stale(session: Session, error: Exception, may_replay: bool) -> bool:
     """After a stale statement or a stopped read. True if the call can be made again, unseen."""
-    if not isinstance(error, ReadNotCommitted):
-        session.statements.forget()
+    if not (after_guard := isinstance(error, ReadNotCommitted)):
+        session.forget_descriptions()
     if may_replay and session.state != "broken":
-        session.restart()
+        session.restart(after_guard=after_guard)
         return True
     return False

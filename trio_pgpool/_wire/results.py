@@ -1,5 +1,7 @@
 """Cuts a reply that was walked into the results of its executions. No I/O."""
 
+from collections.abc import Container
+
 from .._protocol import messages
 from .codec import AsyncpgCodec
 
@@ -19,9 +21,14 @@ class RawResult:
                 codec.feed(piece)
 
 
-def split_results(kept: list[bytes], preamble: bytes, count: int = 1) -> list[RawResult]:
-    """One for each of `count` executions that finished, and a last one for what came after."""
-    skipped = preamble.count(messages.EXECUTE)
+def split_results(
+    kept: list[bytes], preamble: bytes, count: int = 1, after_command: Container[int] = ()
+) -> list[RawResult]:
+    """One for each of `count` executions that finished, and a last one for what came after.
+
+    `after_command` has the positions of those that have a command of ours in front.
+    """
+    skipped = preamble.count(messages.EXECUTE) + int(0 in after_command)
     results = [result := RawResult()]
     for whole in kept:
         if (kind := whole[0]) in b"DN":
@@ -32,6 +39,7 @@ def split_results(kept: list[bytes], preamble: bytes, count: int = 1) -> list[Ra
             skipped -= 1
         else:
             result.tag = messages.read_tag(whole)
+            skipped = int(len(results) in after_command)
             results.append(result := RawResult())
             if len(results) > count:
                 break

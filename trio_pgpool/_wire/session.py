@@ -6,16 +6,17 @@ ending, n statements cost n + 1 round trips, and a transaction without any costs
 
 import socket
 from collections.abc import Callable
+from time import monotonic
 
 import asyncpg
 
 from .._config import BeginOptions, Host
 from .._errors import ConnectionLost, PoolError, TransactionAborted, describe
+from .._prepared import StatementCache
 from .._protocol import PendingReply, ReplyReader, messages
 from .baseline import Baseline
-from .cache import Catalog, Check, Statements
 from .codec import AsyncpgCodec, Notice
-from .commands import ROLLBACK, Commands
+from .commands import NEW_SCHEMA, ROLLBACK, ROUTINES_CHANGED, Commands, news_in
 from .current import CurrentTransaction
 from .flights import Flight
 from .opening import Opening
@@ -41,6 +42,7 @@ class Session:
     baseline: Baseline
     opening: Opening
     commands: Commands
+    statements: StatementCache
 
     def __init__(
         self,
@@ -49,15 +51,11 @@ class Session:
         route: Route,
         poller: Poller,
         codec: AsyncpgCodec,
-        catalog: Catalog,
     ) -> None:
         self.state: State = "clean"
         self._on_broken: Callable[[], object] = lambda: None
         self._on_reset: Callable[[], object] | None = None
         self.codec = codec
-        self.catalog = catalog
-        self.statements = Statements(codec)
-        self.check: Check | None = None  # travels with the flight that is on its way
         self.current = CurrentTransaction(BeginOptions({}))
         # Of the current transaction:
         self.executions = 0  # the flights so far that a rollback would undo
@@ -71,10 +69,11 @@ class Session:
         codec.session_zone = lambda: self.setting("TimeZone")
         codec.on_abort = lambda: self.abort("asyncpg gave up on the connection")
 
-    def establish(self, baseline: Baseline) -> None:
+    def establish(self, baseline: Baseline, statements: StatementCache, probe: str) -> None:
         """The login has found out what the server is."""
         self.baseline, self.opening = baseline, Opening(baseline)
-        self.commands = Commands(baseline, self.opening)
+        self.commands = Commands(baseline, self.opening, probe)
+        self.statements, self._catalog = statements, statements.database.catalog
         self.stream.replies.to_asyncpg = self.codec.feed
         self.stream.replies.asyncpg_failed = self.codec.has_failed
 
@@ -104,10 +103,8 @@ class Session:
         event = _STATUS_EVENTS[last.status]
         if self.state == "ending" and not last.usual and not self._read_reset(last):
             return
-        if self.check is not None:  # it was a read's guard, which fails if the survey is stale
-            if event == "idle" and not (last.error or last.failure):
-                self.statements.schema.unchanged(self.check)
-            self.check = None
+        if self.state == "reading" and event != "idle":
+            self._read_guard(messages.read_error(last.error) if last.error else last.failure)
         self.state = TRANSITIONS[self.state][event]
         if (on_reset := self._on_reset) is not None:
             self._on_reset = None
@@ -116,22 +113,29 @@ class Session:
     def _read_reset(self, reply: PendingReply) -> bool:
         """Take in the news that a reset has brought. False if the session is lost."""
         self.report_migration()
-        statements, check, self.check = self.statements, self.check, None
-        rows = [piece for piece in reply.kept if piece.startswith(b"D")]
-        if rows and rows[0] == messages.EMPTY_ROW:
-            statements.schema.user_schemas.add(self.current.watched_schema)
-            del rows[0]
-        if check is not None and reply.error:
-            statements.schema.check_failed()
-        elif check is not None:
-            statements.search_path = statements.schema.answered(check, rows)
+        for piece in reply.kept:
+            for row in messages.read_text_rows(piece) if piece.startswith(b"D") else ():
+                self._take_news(ROUTINES_CHANGED if row else NEW_SCHEMA)
         if reply.error:
             error = messages.read_error(reply.error)
-            may_repeat = check is not None or isinstance(error, asyncpg.QueryCanceledError)
+            self._take_news(news := news_in(error))
+            may_repeat = news is not None or isinstance(error, asyncpg.QueryCanceledError)
             if reply.status == messages.IDLE or not may_repeat:
                 self.abort(f"the session could not be reset: {describe(error)}", error)
                 return False
         return True
+
+    def _read_guard(self, error: BaseException | None) -> None:
+        """A read with its ending has failed. Its caller may be gone, and the probe fires once."""
+        is_from_server = isinstance(error, asyncpg.PostgresError)
+        self._take_news(news_in(error) if is_from_server else ROUTINES_CHANGED)
+
+    def _take_news(self, news: str | None) -> None:
+        if news == ROUTINES_CHANGED:
+            self.statements.routines_changed()
+        elif news == NEW_SCHEMA:
+            self.statements.database.user_schemas.add(self.statements.watched_schema)
+            self.statements.watched_schema = ""
 
     def _broke(self) -> None:
         self.state = TRANSITIONS[self.state]["break"]
@@ -160,7 +164,7 @@ class Session:
         self.codec.json_loads = None if virtual is None else virtual.json_loads
         self.current = CurrentTransaction(options, is_single_call)
         self.executions, self.has_begun, self.has_ended = 0, False, False
-        self.statements.begin(self.current, baseline.pooled)
+        self.statements.begin(options.settings, self.current.context)
         self.codec.on_notice = on_notice
 
     def take_preamble(self, before_snapshot: bool) -> bytes:
@@ -175,29 +179,46 @@ class Session:
                 self.check_usable()
             elif self.opening.needs_set:
                 preamble += self.opening.stay_on_primary(current.options)
-        if current.discards_plans and not before_snapshot and self.state != "failed":
-            self.statements.plans_discarded(current)
+        statements = self.statements
+        if (
+            statements.discards_plans
+            and (statements.has_snapshot or not before_snapshot)  # DISCARD would take it
+            and self.state != "failed"
+        ):
+            statements.plans_discarded()
             preamble += self.commands.discard_plans
         return preamble
 
-    def restart(self) -> None:
+    def restart(self, *, after_guard: bool) -> None:
         """Undo all that the transaction has done, and begin it again with the next flight."""
         self.has_ended = False
+        self.statements.rolled_back()
         if self.state == "clean":  # it was a read, and has ended
             self.current.restart(b"")
-        else:
-            self.current.restart(ROLLBACK + self.opening.begin(self.current.options, False))
+            return
+        undo = ROLLBACK
+        if after_guard and not self.statements.knows_routines:
+            undo += self.commands.forget_all()  # a new routine may have run PREPARE
+        self.current.restart(undo + self.opening.begin(self.current.options, False))
 
     def report_migration(self) -> None:
         """Once its ending is answered: tell the other sessions, if it has changed the schema."""
         if (current := self.current).is_migrating:
-            schema = self.statements.schema
             current.is_migrating = False
-            schema.migrated(is_checking=self.check is not None)
-            if current.ran_ddl:
-                schema.forget()
+            database = self.statements.database
+            database.migrated(current.copied_columns, ran_ddl=current.ran_ddl)
             if current.outdates_session:
-                self.catalog.replace_sessions(self)
+                database.owner.replace_sessions(self)
+
+    def forget_descriptions(self) -> None:
+        """One has turned out stale, so all sessions drop all of them."""
+        self.statements.database.forget()
+        self.drop_stale_statements()
+
+    def drop_stale_statements(self) -> None:
+        if self.statements.version != self.statements.database.version:
+            self.statements.clear()
+            self.codec.forget_types()
 
     def setting(self, name: str) -> str:
         """One that the server reports. It does so for a transaction's own only after BEGIN."""
@@ -233,6 +254,18 @@ class Session:
     def stop_noting(self) -> None:
         """Let go of the last transaction's list of notices."""
         self.codec.on_notice = None
+
+    # Between transactions.
+
+    @property
+    def next_look_in(self) -> float:
+        """Seconds until some session of this database should look at the catalog."""
+        return self._catalog.look_at - monotonic()
+
+    @property
+    def must_check_types(self) -> bool:
+        """Before it serves after a lull or DDL, since only a new session mends a stale %TYPE."""
+        return monotonic() >= self._catalog.copied_types.checked_until and not self.baseline.shared
 
     # The socket.
 
@@ -274,7 +307,8 @@ class Session:
 
     async def aclose(self) -> bool:
         """Log out and wait until the server has ended the session. True if we saw it do so."""
-        self.statements.close()
+        if hasattr(self, "statements"):  # its login got that far
+            self.statements.clear()
         return await self.stream.aclose()
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import asyncpg
 
+from .._prepared import PreparedStatement
 from .._protocol import messages
 from .._steps import run_steps
 from . import flights
-from .cache import Prepared
 from .codec import TypeInfo, UnknownType, read_types, types_query
 from .session import Session
 
@@ -16,7 +16,7 @@ _FEW_BYTES = 1024
 
 def recall_types(session: Session, oids: Iterable[int]) -> set[int]:
     """Make codecs from what any session has looked up. Gives the types that nobody has."""
-    codec, found = session.codec, session.statements.schema.types
+    codec, found = session.codec, session.statements.database.types
     wanted = pending = codec.unknown_types(oids)
     missing: set[int] = set()
     while pending:
@@ -40,12 +40,12 @@ async def learn_types(session: Session, oids: list[int]) -> tuple[bytes, list[by
             _fits(session, info, answers[2 * n : 2 * n + 2]) for n, info in enumerate(row_types)
         ):
             return probes, answers
-        session.statements.forget()
+        session.forget_descriptions()
     raise _newer_than_snapshot()
 
 
 def decode_at_once(
-    session: Session, statement: Prepared, pieces: list[bytes]
+    session: Session, statement: PreparedStatement, pieces: list[bytes]
 ) -> list[asyncpg.Record] | None:
     """`decode` for the usual case: few rows, no notice and no type to look up. Else None."""
     if not pieces:
@@ -59,7 +59,7 @@ def decode_at_once(
 
 
 async def decode(
-    session: Session, statement: Prepared, pieces: list[bytes]
+    session: Session, statement: PreparedStatement, pieces: list[bytes]
 ) -> list[asyncpg.Record]:
     """The rows among these messages. Only they tell which types an anonymous record holds."""
     codec = session.codec
@@ -80,13 +80,13 @@ async def decode(
 
 async def _look_up(session: Session, oids: list[int]) -> None:
     while missing := recall_types(session, oids):
-        version = session.statements.schema.version
+        version = session.statements.database.version
         reply = await session.ask(_in_place(session, flights.look_up(types_query(missing))))
         found = read_types(messages.read_text_rows(b"".join(reply.kept)))
         if missing - found.keys():
             raise _newer_than_snapshot()
-        if version == session.statements.schema.version:
-            session.statements.schema.types |= found
+        if version == session.statements.database.version:
+            session.statements.database.types |= found
 
 
 def _in_place(session: Session, flight: flights.Flight) -> flights.Flight:

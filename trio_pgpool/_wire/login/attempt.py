@@ -12,13 +12,13 @@ import trio
 
 from ..._config import BeginOptions, Endpoint
 from ..._errors import ConnectionLost, describe
+from ..._prepared import Databases
 from ..._protocol import messages
 from .. import flights
 from ..baseline import Baseline
-from ..cache import Catalog
+from ..catalog import join_database
 from ..ending import clean_up
 from ..query import execute
-from ..schema_check import load_schema
 from ..server_info import ServerInfo, identify
 from ..session import Session
 from ..transport import Poller, Route, dial
@@ -57,14 +57,14 @@ class Attempt:
         self,
         endpoint: Endpoint,
         poller: Poller,
-        catalog: Catalog,
+        databases: Databases | None,  # None for a visit, like `finish`
         password: str | None,
         attrs: str,
         finish: Finish | None,  # None for a visit, which only learns what the server is
     ) -> None:
         self._endpoint = endpoint
         self._poller = poller
-        self._catalog = catalog
+        self._databases = databases
         self._password = password
         self._attrs = attrs
         self._finish = finish
@@ -131,7 +131,7 @@ class Attempt:
         # A cancel request goes the way that the session went.
         route = replace(route, tls=route.tls if tls else None, tls_optional=False)
         codec = LoginCodec()
-        session = Session(sock, tls, route, self._poller, codec, self._catalog)
+        session = Session(sock, tls, route, self._poller, codec)
         scram = Scram(target, password or "", tls.certificate if tls else None)
         reported: dict[str, str] = {}
         try:
@@ -159,7 +159,7 @@ class Attempt:
         login = Login(
             session, server, self._attrs, replace(stream.route, tls=None, tls_direct=False)
         )
-        if self._finish is None:
+        if self._finish is None or self._databases is None:
             return login
         pooled = server.behind_pooler if endpoint.pooler is None else endpoint.pooler
         tracked: dict[str, str] = {}
@@ -174,9 +174,9 @@ class Attempt:
         if shared:
             tracked, settings = split_settings(asked, session)
             await check_presets(session, [*tracked, *settings])
-        session.establish(
-            Baseline(pooled, shared, server.proxy, server.has_role, tracked, settings)
-        )
+        statements, probe = await join_database(session, self._databases, pooled=pooled)
+        baseline = Baseline(pooled, shared, server.proxy, server.has_role, tracked, settings)
+        session.establish(baseline, statements, probe)
         if not pooled:
             await session.ask(flights.prepare_commands(session.commands))
         if asked or not stream.orders_cancels:
@@ -186,7 +186,6 @@ class Attempt:
             await execute(session, "SELECT")
             await clean_up(session)
         await run_setup(session, endpoint)
-        await load_schema(session)
         await self._finish(session)
         return login
 

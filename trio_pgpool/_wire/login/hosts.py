@@ -15,7 +15,7 @@ import trio
 
 from ..._config import Endpoint, is_text
 from ..._errors import ConnectError, ConnectionLost, describe
-from ..cache import Catalog
+from ..._prepared import Databases
 from ..transport import Poller, Route, TlsRefused, resolve
 from .attempt import Attempt, Finish, Login, Unsuitable, rejects_our_certificate, root_cause
 from .pooler import PresetRole
@@ -71,10 +71,10 @@ class Search(NamedTuple):
 
 
 async def log_in(
-    endpoint: Endpoint, poller: Poller, catalog: Catalog, finish: Finish, search: Search
+    endpoint: Endpoint, poller: Poller, databases: Databases, finish: Finish, search: Search
 ) -> Login:
     """Raises ConnectError if no host gives a suitable session."""
-    tries = _Tries(endpoint, poller, catalog, finish, await _ask_password(endpoint))
+    tries = _Tries(endpoint, poller, databases, finish, await _ask_password(endpoint))
     wanted = endpoint.session_attrs
     falls_back = endpoint.target.session_attrs is None and not endpoint.replica
     read_only: dict[Route, bool] = {}  # with whether it is a standby
@@ -110,7 +110,7 @@ async def visit(
             continue
         if tries is None:
             try:
-                tries = _Tries(endpoint, poller, Catalog(), None, await _ask_password(endpoint))
+                tries = _Tries(endpoint, poller, None, None, await _ask_password(endpoint))
             except ConnectError:
                 return None
         if login := await tries.at(place, places.name, attrs):
@@ -168,13 +168,13 @@ class _Tries:
         self,
         endpoint: Endpoint,
         poller: Poller,
-        catalog: Catalog,
+        databases: Databases | None,
         finish: Finish | None,
         password: str | None,
     ) -> None:
         self.failures: dict[str, BaseException] = {}
         self._seconds = endpoint.connect_timeout
-        self._attempt = partial(Attempt, endpoint, poller, catalog, password, finish=finish)
+        self._attempt = partial(Attempt, endpoint, poller, databases, password, finish=finish)
 
     async def at(self, place: Route, name: str, attrs: str) -> Login | None:
         with _noting(self.failures, name), trio.fail_after(self._seconds):

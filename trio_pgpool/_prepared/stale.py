@@ -1,4 +1,4 @@
-"""Which errors show that what we remember of a statement is out of date. No I/O."""
+"""Which errors show that what we remember of a statement is out of date."""
 
 import asyncpg
 

@@ -1,0 +1,100 @@
+"""What a routine's body calls, and whether it reads a table. No I/O."""
+
+import re
+from dataclasses import dataclass, field
+
+from .._steps import ITEMS_PER_STEP, Steps
+from .bodies import as_name
+from .lexer import tokens
+
+_OPERATOR = re.compile(r"[-+*/<>=~!@#%^&|`?]+")
+_WORD = re.compile(r"\w+")
+_CALL = re.compile(r"\b(\w+)\s*\(")
+_TAKE_FROM = frozenset({"extract", "overlay", "substring", "trim"})
+_END_FROM = frozenset(
+    {";", "except", "group", "having", "intersect", "into", "limit", "loop", "order"}
+    | {"returning", "select", "union", "values", "where", "window"}
+)
+_BEFORE_COMMAND = frozenset({"", ";", "begin", "else", "loop", "then"})
+
+
+@dataclass(slots=True)
+class References:
+    # Each name before "(", each operator, and "::name" for each type that a value is cast to.
+    calls: set[str] = field(default_factory=set)
+    keywords: set[str] = field(default_factory=set)  # all its unquoted words
+    reads_table: bool = False  # it has `FROM name`, whether or not that table exists yet
+    shows_setting: bool = False  # it runs SHOW
+
+
+@dataclass(slots=True)
+class _Parentheses:
+    function: str = ""  # the name in front of them
+    defines: str = ""  # the WITH query whose definition they hold
+    in_from: bool = False
+    last_name: str = ""
+
+
+def find_references(body: str, *, is_sql: bool) -> Steps[References]:
+    if not is_sql:
+        lowered = body.lower()
+        return References(set(_CALL.findall(lowered)), set(_WORD.findall(lowered)))
+    found = References()
+    # Each token with the operators, commas and dots in front of it, which the lexer leaves out.
+    items: list[tuple[str, str, str]] = []
+    gap, done = "", 0
+    for count, (kind, start, end) in enumerate(tokens(body), 1):
+        gap, done = gap + body[done:start].strip(), end
+        if kind != "comment":
+            items.append((gap, kind, "" if kind == "string" else body[start:end].lower()))
+            gap = ""
+        if not count % ITEMS_PER_STEP:
+            yield
+    items.append(("", "mark", ";"))
+
+    levels, with_queries = [_Parentheses()], set[str]()
+    expects_table, previous, earlier = False, "", ""
+    for at, (gap, kind, text) in enumerate(items[:-1]):
+        level, (next_gap, _, next_text) = levels[-1], items[at + 1]
+        expects_table |= level.in_from and "," in gap
+        if gap:
+            found.calls.update(_OPERATOR.findall(gap))
+        if kind == "word":
+            found.keywords.add(text)
+            found.shows_setting |= text == "show" and previous in _BEFORE_COMMAND
+        keyword = "" if gap.endswith(".") else text  # `t.order` is a column
+
+        if text == "(":
+            defines = level.last_name if previous in ("as", "materialized") else ""
+            levels.append(_Parentheses("" if gap else previous, defines, in_from=expects_table))
+            if "recursive" in found.keywords:
+                with_queries.add(defines)
+        elif text == ")":
+            expects_table = False
+            if len(levels) > 1:
+                with_queries.add(levels.pop().defines)
+        elif keyword in _END_FROM or (keyword == "with" and expects_table):
+            level.in_from = expects_table = False
+            if text == ";":
+                with_queries.clear()
+        elif keyword == "from":
+            is_comparison = previous == "distinct" and earlier in ("is", "not")
+            if not (is_comparison or level.function in _TAKE_FROM):
+                level.in_from = expects_table = True
+        elif keyword in ("join", "table"):
+            expects_table = True
+        elif kind in ("word", "name") and keyword not in ("as", "lateral", "only", "rows"):
+            name, is_call = as_name(text), (next_gap, next_text) == ("", "(")
+            if is_call:
+                found.calls.add(name)
+            if gap.endswith(("::", ".")) or previous == "as":
+                found.calls.add(f"::{name}")
+            if keyword not in ("materialized", "not"):
+                level.last_name = name
+            if expects_table and next_gap != ".":
+                found.reads_table |= not (is_call or (keyword and name in with_queries))
+                expects_table = False
+        previous, earlier = text, previous
+        if not (at + 1) % ITEMS_PER_STEP:
+            yield
+    return found
