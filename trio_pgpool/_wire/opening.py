@@ -50,14 +50,21 @@ class Opening:
             apply = _set_local if options.virtual is None else _set_session
         else:
             apply = self._set_local if options.virtual is None else self._set_session
-        if options.settings:
-            for name, value in _steps(options.settings):
-                begin += apply(name, value)
-            if isinstance(options.settings.get("search_path"), SchemaList):
+        if settings := options.settings:
+            path = settings.get("search_path")
+            # Our prepared commands are planned again under each new search_path, so it goes last,
+            # unless a text search configuration is to be found on it.
+            is_path_last = path is not None and "default_text_search_config" not in settings
+            for name, value in _steps(settings):
+                if not (is_path_last and name == "search_path"):
+                    begin += apply(name, value)
+            if isinstance(path, SchemaList):
                 if before_snapshot:  # the check takes a snapshot, so it gets its own transaction
                     begin = self.begin(options, False) + messages.command("ROLLBACK") + begin
                 else:
                     begin += self._require_schema(options)
+            if is_path_last:
+                begin += apply("search_path", settings["search_path"])
         return begin + self.stay_on_primary(options) if self.needs_set else begin
 
     def stay_on_primary(self, options: BeginOptions) -> bytes:
