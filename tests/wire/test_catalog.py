@@ -35,7 +35,7 @@ async def test_only_reads_that_can_reach_a_side_effect_take_a_second_trip(proxy,
         create view built_in as select pg_notify('news', '')::text;
         create table guarded (); create policy p on guarded using (exists (table built_in));
         create table parent (n int); alter table remote inherit parent;
-        create aggregate told(*) (sfunc = pg_catalog.int8inc, stype = int8, initcond = 0);
+        create extension pgcrypto; create aggregate in_c(*) (sfunc = gen_salt, stype = text);
         create function step(bool) {TELLS};
         create aggregate telling(*) (sfunc = step, stype = bool);
 
@@ -49,7 +49,7 @@ async def test_only_reads_that_can_reach_a_side_effect_take_a_second_trip(proxy,
     two = ["calls", "on_a_view", "on_the_function", "built_in", "guarded", "remote", "parent"]
     expected = {f"table {name}": 2 for name in two} | {"select telling(*)": 2}
     expected |= {f"table {name}": 1 for name in ("secrets", "harmless", "items")}
-    expected |= {"select told(*)": 1}
+    expected |= {"select in_c(*)": 1}
     async with open_pool(proxy.dsn, size=1) as pool:
         assert {sql: await trips(pool, proxy, sql) for sql in expected} == expected
 

@@ -115,6 +115,18 @@ async def test_a_cancelled_select_notifies_nobody(proxy, pg_dsn, admin, other, s
                 break
 
 
+async def test_a_cancelled_read_that_has_just_begun_to_notify(proxy, pg_dsn, admin, other):
+    await other(FUNCTIONS.partition("create operator")[0] + PURE)
+    async with open_pool(proxy.dsn, size=1) as pool, open_listener(pg_dsn, "news") as news:
+        for _ in range(3):
+            await pool.fetchval("select f($1)", 0)
+            await all_idle(pool)
+        await other(WRITING.replace("put", "tell"))
+        await cancelled_in_flight(proxy, admin, lambda n: pool.fetchval("select f($1)", n))
+        await pool.fetchval("select f($1)", 8)
+        assert (await news.receive()).payload == "8"
+
+
 async def test_a_read_whose_reply_is_lost_is_no_unknown_commit(pool, proxy):
     await pool.fetchval("select $1::int", 1)
     await all_idle(pool)

@@ -90,8 +90,10 @@ ROUTINES = f"""
             UNION ALL SELECT 0, '::' || (SELECT typname FROM pg_type WHERE oid = casttarget),
                 'operator', castfunc FROM pg_cast WHERE {_ADDED}
         ) callers (oid, name, kind, called) JOIN pg_proc p ON p.oid = called
-        -- Operators are matched by symbol alone, and pg_trgm's STABLE % is not the integers' %.
-        WHERE provolatile = 'v' OR prolang <> (SELECT oid FROM pg_language WHERE lanname = 'c')
+        -- The label of a C function misleads here. PostGIS leaves those of its aggregates VOLATILE,
+        -- and pg_trgm's STABLE % would be taken for the integers' %, which has the same symbol.
+        WHERE prolang <> (SELECT oid FROM pg_language WHERE lanname = 'c')
+            OR kind = 'operator' AND provolatile = 'v'
     )
     SELECT kind, value, '', '', '', NULL, '', '', '' FROM checksum
     UNION ALL SELECT 'routine', name, kind, language, volatility, in_extension, path, body,
