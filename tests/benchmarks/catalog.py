@@ -91,7 +91,8 @@ def measure(empty, large, as_owner, rounds, seconds):
     trio.run(_entry, empty, large, rounds)
     trio.run(_background, large, as_owner, WINDOW * seconds)
     trio.run(_migration, large)
-    _tenants(large)
+    with asyncio.Runner() as runner:
+        trio.run(_tenants, large, runner)
 
 
 def _cpu(pids):
@@ -167,6 +168,7 @@ async def _background(large, as_owner, seconds):
                 share = (_cpu(pids) - cpu) / (trio.current_time() - started)
                 nursery.cancel_scope.cancel()
             rows.append([name, f"{share:.2%}", f"{median(trips):g}"])
+        await other(SCRATCH)
     report.paragraph(
         "A pool of 4 serves two reads a second. The share is all that its backends do, those reads "
         "included."
@@ -185,8 +187,8 @@ async def _migration(large):
     report.progress("a migration")
     rows = []
     async with open_pool(large, size=4) as pool:
-        pids = await _backends(pool)
         await trio.sleep(3)  # for the first looks
+        pids = await _backends(pool)
         for count in (100, 1000):
             started, cpu = time.perf_counter(), _cpu(pids)
             for n in range(1, count + 1):
@@ -200,43 +202,43 @@ async def _migration(large):
     report.table(["schemas given a view and a function", "ms each", "server CPU ms each"], rows)
 
 
-def _tenants(large):
-    """One connection each, and the second time round, so that the server's caches are warm."""
-    reads = list(itertools.product(range(TABLES), range(1, TENANTS_IN_USE + 1)))
+async def _tenants(large, runner):
+    """One connection each, taking turns. Only the second pass counts, with warm caches."""
+    tenants = range(1, TENANTS_IN_USE + 1)
+    set_up = "select set_config('search_path', $1, true), set_config('app.tenant', $1, true)"
 
-    async def ours():
-        async with open_fault_proxy(large) as proxy, open_pool(proxy.dsn, size=1) as pool:
-            for _ in range(2):
-                pids = await _backends(pool)
-                cpu, trips = _cpu(pids), proxy.round_trips
-                for table, tenant in reads:
-                    await _read(pool, tenant, table)
-            return _cpu(pids) - cpu, proxy.round_trips - trips
+    async def open_peer():
+        peer = await asyncpg.create_pool(large, min_size=1, max_size=1, max_queries=10**9)
+        return peer, [await peer.fetchval("select pg_backend_pid()")]
 
-    async def peers():
-        set_up = "select set_config('search_path', $1, true), set_config('app.tenant', $1, true)"
-        async with asyncpg.create_pool(large, min_size=1, max_size=1, max_queries=10**9) as pool:
-            for _ in range(2):
-                pids = [await pool.fetchval("select pg_backend_pid()")]
-                cpu = _cpu(pids)
-                for table, tenant in reads:
-                    async with pool.acquire() as connection, connection.transaction():
-                        await connection.execute(set_up, f"t{tenant}")
-                        sql = f"select note from table{table} where id = $1"
-                        note = await connection.fetchval(sql, 1)
-                    expect("a tenant's note", note, f"t{tenant}.{table}")
-            return _cpu(pids) - cpu
+    async def peer_reads(table):
+        for tenant in tenants:
+            async with peer.acquire() as connection, connection.transaction():
+                await connection.execute(set_up, f"t{tenant}")
+                note = await connection.fetchval(f"select note from table{table} where id = $1", 1)
+            expect("a tenant's note", note, f"t{tenant}.{table}")
 
     report.progress(f"{TENANTS_IN_USE:,} tenants' reads")
-    (cpu, trips), peer_cpu = trio.run(ours), asyncio.run(peers())
+    peer, peer_pids = await trio.to_thread.run_sync(runner.run, open_peer())
+    async with open_fault_proxy(large) as proxy, open_pool(proxy.dsn, size=1) as pool:
+        pids = await _backends(pool)
+        for _ in range(2):
+            cpu, peer_cpu, trips = _cpu(pids), _cpu(peer_pids), proxy.round_trips
+            for table in range(TABLES):
+                for tenant in tenants:
+                    await _read(pool, tenant, table)
+                await trio.to_thread.run_sync(runner.run, peer_reads(table))
+        cpu, peer_cpu = _cpu(pids) - cpu, _cpu(peer_pids) - peer_cpu
+        trips, reads = proxy.round_trips - trips, TABLES * len(tenants)
+    await trio.to_thread.run_sync(runner.run, peer.close())
     report.table(
         [f"{TENANTS_IN_USE:,} schemas in use, {TABLES} statements each", "server CPU µs", "ratio"],
         [
             [
-                f"trio_pgpool, in {trips / len(reads):.2f} round trips",
-                f"{cpu / len(reads) * 1e6:.0f}",
+                f"trio_pgpool, in {trips / reads:.2f} round trips",
+                f"{cpu / reads * 1e6:.0f}",
                 f"{cpu / peer_cpu:.2f}",
             ],
-            ["asyncpg's transaction", f"{peer_cpu / len(reads) * 1e6:.0f}", "1"],
+            ["asyncpg's transaction", f"{peer_cpu / reads * 1e6:.0f}", "1"],
         ],
     )
