@@ -82,11 +82,13 @@ async def test_one_connection_does_not_use_up_the_news_for_another(
     await other(TENANT)
     with temporary_pgbouncer(pg_server, settings={"default_pool_size": 1}) as bouncer:
         dsn = bouncer.url(database=database_of(pg_dsn))
-        async with open_pool(dsn, size=1) as one, open_pool(dsn, size=1) as two:
-            await other(MISLABEL)
-            for pool, tenant in [(one, "a"), (two, "b"), (two, "a"), (one, "b")]:
-                found = await pool.fetchval("select nested()", settings={"app.tenant": tenant})
-                assert found == tenant
+        async with open_pool(dsn, size=1) as one:
+            await other("alter function tenant stable")  # so that each login meets a change
+            async with open_pool(dsn, size=1) as two:
+                await other(MISLABEL)
+                for pool, name in [(one, "a"), (two, "b"), (two, "a"), (one, "b")]:
+                    found = await pool.fetchval("select nested()", settings={"app.tenant": name})
+                    assert found == name
 
 
 async def test_track_counts_may_be_turned_off_under_a_session(trusting, logged_server, caplog):
