@@ -35,7 +35,8 @@ async def test_only_reads_that_can_reach_a_side_effect_take_a_second_trip(proxy,
         create view built_in as select pg_notify('news', '')::text;
         create table guarded (); create policy p on guarded using (exists (table built_in));
         create table parent (n int); alter table remote inherit parent;
-        create extension pgcrypto; create aggregate in_c(*) (sfunc = gen_salt, stype = text);
+        create extension pgcrypto;
+        create aggregate in_c(*) (sfunc = gen_salt, stype = text, initcond = 'md5');
         create function step(bool) {TELLS};
         create aggregate telling(*) (sfunc = step, stype = bool);
 
