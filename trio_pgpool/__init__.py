@@ -20,9 +20,9 @@ from ._lanes import Lanes, LaneStatistics, open_lanes
 from ._listener import Gap, Notification, open_listener
 from ._lock import open_lock
 from ._pool import Pool, Ticket, open_pool
+from ._protocol import Column
 from ._supervisor import PoolStatistics, ServerStatistics
 from ._transaction import Cursor, Result, ServerReadOnly, Statement, Transaction
-from ._wire import Column
 
 __all__ = [
     "Column",

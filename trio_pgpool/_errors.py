@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import asyncpg
 import trio
@@ -21,6 +21,10 @@ class PoolError(Exception):
 
     retryable: bool = False
     """Whether the whole transaction may run again, safely and with a chance of success."""
+
+    def _with_retryable(self, retryable: bool) -> Self:
+        self.retryable = retryable
+        return self
 
 
 class ConnectError(PoolError):
@@ -111,10 +115,12 @@ class LaneError(PoolError):
         message: str,
         unwritten: Sequence[tuple[Any, ...]] = (),
         uncertain: Sequence[tuple[Any, ...]] = (),
+        bad_row: tuple[Any, ...] | None = None,
     ) -> None:
         super().__init__(message)
         self.unwritten = list(unwritten)
         self.uncertain = list(uncertain)
+        self.bad_row = bad_row
 
 
 def is_retryable(error: BaseException) -> bool:

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 import trio
 
 from ._config import Limits, Password, Server, check_count, make_endpoint
+from ._session import Session
 from ._sql import quote_name
 from ._supervisor import LoginHooks, Supervisor, leave_clean, on_a_primary, require_dedicated
-from ._wire import Session, listen
 
 _LONGEST_CHANNEL = 63  # bytes; LISTEN would cut a longer name short without an error
 _TURN_SECONDS = 0.005
@@ -80,7 +80,7 @@ async def open_listener(
     async def start_listening(session: Session) -> None:
         nonlocal current
         await require_dedicated(session, endpoint, "open_listener")
-        await listen(session, commands, inbox.notify)
+        await session.listen(commands, inbox.notify)
         current = session
         inbox.listening()
 

@@ -19,6 +19,8 @@ import trio
 from ._backoff import jittered
 from ._config import Endpoint, Limits, Password, Server, check_seconds, is_text, make_endpoint
 from ._errors import ConnectError, LockLost, PoolError, describe
+from ._routes import ON_PRIMARY
+from ._session import Session
 from ._supervisor import (
     LoginHooks,
     Supervisor,
@@ -28,7 +30,6 @@ from ._supervisor import (
     process_id,
     require_dedicated,
 )
-from ._wire import ON_PRIMARY, Session
 
 # A waiter asks again and again. Waiting inside the server would hold a snapshot for as long, which
 # keeps VACUUM from its work, and would hide a dead link.

@@ -10,7 +10,9 @@ from .workloads import CONNECTIONS, ROUTES, TASKS, WORKLOADS
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {OURS: "#0072b2", "asyncpg": "#e69f00", "psycopg": "#009e73"}
-ROUTE_COLOURS = dict(zip(ROUTES, ["#0072b2", "#56b4e9", "#cc79a7"], strict=True))
+ROUTE_COLOURS = dict(
+    zip(ROUTES, ["#0072b2", "#009e73", "#e69f00", "#56b4e9", "#cc79a7"], strict=True)
+)
 INK = "#333333"
 
 
@@ -45,11 +47,11 @@ def draw(ratios, path):
     axes.set_xlim(0, axes.get_xlim()[1] * 1.05)
     axes.set_xlabel(
         f"trio_pgpool's throughput, relative to the fastest peer ({CONNECTIONS} connections, "
-        f"{TASKS} tasks)\nBars: the median round. Lines: the lowest to the highest."
+        f"by default {TASKS} tasks)\nBars: the median round. Lines: the lowest to the highest."
     )
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(handles=handles, loc="outside upper center", ncols=6, frameon=False, fontsize=9)
     # No date and no random ids, so that an SVG changes only with its figures.
     with matplotlib.rc_context({"svg.hashsalt": "trio_pgpool"}):
         figure.savefig(path, dpi=130, metadata={"Date": None})

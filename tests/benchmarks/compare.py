@@ -7,7 +7,7 @@ from . import report
 from .checks import expect
 from .contenders import AGAINST, CONTENDERS, OURS, PEERS
 from .workers import interleave, open_worker, rotated, warm_up_time
-from .workloads import CONNECTIONS, ROUTES, TASKS, WORKLOADS
+from .workloads import CONNECTIONS, FEWER_TASKS, ROUTES, TASKS, WORKLOADS
 
 TURNS_A_ROUND = 4
 _WRITES = "select sum(writes) from tenant_items"
@@ -30,6 +30,7 @@ def _open_contenders(stage, key, route, port, names, seconds, against=None):
         for name in names:
             title, runtime, client, _ = CONTENDERS[name]
             options = {"client": client, "workload": key, "pooler": route == "pgbouncer"}
+            options["tasks"] = FEWER_TASKS.get(route, TASKS)
             options["dsn"] = stage.dsn(labels[name], port)
             checkout = against if name == AGAINST else None
             workers[name] = stack.enter_context(
@@ -94,8 +95,9 @@ def run(stage, keys, routes, names, rounds, seconds, against):
         ratios = {at: report.ratios(got[OURS], got[fastest[at]]) for at, got in results.items()}
         report.heading("Throughput, relative to the fastest peer")
         report.paragraph(
-            f"{CONNECTIONS} connections, {TASKS} tasks. Each ratio is taken within a round, and "
-            "shown as the median (lowest-highest), with the peer's name."
+            f"{CONNECTIONS} connections, {TASKS} tasks unless a column says otherwise. Each "
+            "ratio is taken within a round, and shown as the median (lowest-highest), with "
+            "the peer's name."
         )
         table(lambda at: f"{report.spread(ratios[at])} {PEERS[fastest[at]].title}")
     if AGAINST in names:

@@ -88,4 +88,11 @@ WORKLOADS = {
     "batch": Workload("a batch of ten different reads", "batch", _ten),
     "large": Workload("a 10,000-row result", "large", _large),
 }
-ROUTES = {"direct": "direct", "pgbouncer": "PgBouncer", "delayed": "1 ms link"}
+ROUTES = {
+    "direct": "direct",
+    "four": "4 tasks",
+    "one": "1 task",
+    "pgbouncer": "PgBouncer",
+    "delayed": "1 ms link",
+}
+FEWER_TASKS = {"four": 4, "one": 1}  # these two are direct, and never wait for a connection

@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 from trio_pgpool import CommitUnknown, PoolClosed, open_pool
-from trio_pgpool._protocol.replies import ReplyReader
+from trio_pgpool._protocol import ReplyReader
 from trio_pgpool._supervisor.worker import Worker
 
 from ..support import (
@@ -140,7 +140,7 @@ async def test_closing_ends_on_a_dead_network(proxy):
     assert pool.statistics().closed == 4
 
 
-@pytest.mark.parametrize(("owner", "method"), [(ReplyReader, "feed"), (Worker, "_serve")])
+@pytest.mark.parametrize(("owner", "method"), [(ReplyReader, "feed"), (Worker, "_sleep_until")])
 async def test_a_bug_of_ours_comes_out_of_open_pool_and_no_caller_hangs(
     pg_dsn, monkeypatch, owner, method
 ):

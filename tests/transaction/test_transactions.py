@@ -12,7 +12,15 @@ import trio.testing
 
 from trio_pgpool import Statement, Transaction, TransactionAborted, is_retryable, open_pool
 
-from ..support import FOREVER, all_idle, cancelled_at, meanwhile, stored, waiting_for
+from ..support import (
+    FOREVER,
+    all_idle,
+    cancelled_at,
+    cancelled_scope,
+    meanwhile,
+    stored,
+    waiting_for,
+)
 
 
 class Mine(Exception):
@@ -331,8 +339,10 @@ async def test_a_generator_may_yield_inside_a_transaction(pool):
 async def test_every_call_is_a_checkpoint(pool):
     await all_idle(pool)
     tx = pool.transaction()
-    with trio.testing.assert_checkpoints():
-        await tx.__aenter__()
+    with cancelled_scope() as scope:
+        await pool.transaction().__aenter__()
+    assert scope.cancelled_caught
+    await tx.__aenter__()
     with trio.testing.assert_checkpoints():
         await tx.__aexit__(None, None, None)
     with trio.testing.assert_checkpoints():
@@ -340,6 +350,8 @@ async def test_every_call_is_a_checkpoint(pool):
     async with pool.transaction() as tx:
         with trio.testing.assert_checkpoints():
             await tx.executemany("select $1::int", [])
+        with trio.testing.assert_checkpoints():
+            await tx.batch([])
 
 
 async def test_now_in_a_literal_is_not_frozen_by_the_cache(pool):

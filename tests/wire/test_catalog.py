@@ -6,8 +6,8 @@ import trio
 from trio_pgpool import open_listener, open_lock, open_pool
 from trio_pgpool._config import replace_dsn
 from trio_pgpool._prepared import catalog, statements
+from trio_pgpool._session import execution, session
 from trio_pgpool._supervisor import worker
-from trio_pgpool._wire import session
 from trio_pgpool.testing import open_fault_proxy, temporary_server
 
 from ..support import all_idle, until
@@ -114,7 +114,7 @@ async def test_reads_take_two_trips_while_a_look_is_overdue(pg_proxy, monkeypatc
     async with open_pool(pg_proxy.dsn, size=2) as pool:
         assert await trips(pool, pg_proxy, "select 1") == 1
         held, real = pg_proxy.hold_request(LOOK), catalog.monotonic
-        for module in (catalog, statements, session):
+        for module in (catalog, statements, session, execution):
             monkeypatch.setattr(module, "monotonic", lambda: real() + 4000)
         await pool.fetch("select 1")
         await held.reached()

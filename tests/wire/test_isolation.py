@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from trio_pgpool import CommitUnknown, Statement, TransactionAborted, open_pool
+from trio_pgpool._session import admission
 from trio_pgpool._sql.traits import SqlTraits
-from trio_pgpool._wire import guard
 from trio_pgpool.testing import temporary_server
 
 from ..support import FOREVER, cancelled_at, database_of, stored, until, waiting_for
@@ -235,7 +235,7 @@ async def test_if_the_transaction_ends_all_the_same_nothing_more_runs(pool, monk
     async def blind(session, sql):
         return SqlTraits(statements=1)
 
-    monkeypatch.setattr(guard, "traits_of", blind)
+    monkeypatch.setattr(admission, "traits_of", blind)
     with pytest.raises(TransactionAborted, match="is over"):
         async with pool.transaction(role="member") as tx:
             await tx.execute("rollback")

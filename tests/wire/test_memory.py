@@ -39,20 +39,20 @@ async def test_a_write_right_after_an_alter_keeps_every_digit(trusting, pool, ot
         assert await column(pool) == [value]
 
 
-async def test_a_later_statement_that_is_stale_fails_and_stores_nothing(trusting, pool, other):
+async def test_a_later_write_that_was_misread_fails_and_stores_nothing(trusting, pool, other):
     async def work(tx, value):
         await tx.execute("insert into items values ($1)", 1)
         await tx.execute("delete from items")
         await tx.execute(INSERT, value)
 
-    await pool.execute("create table t (x real)")
-    await pool.run_transaction(work, 1)
-    await other("truncate t; alter table t alter x type float8")
+    await pool.execute("create table t (x float8)")
+    await pool.run_transaction(work, 1.0)
+    await other("truncate t; alter table t alter x type bigint")  # as wide, so Bind takes it
     with pytest.raises(asyncpg.InvalidCachedStatementError) as caught:
-        await pool.run_transaction(work, 0.1, attempts=1)
+        await pool.run_transaction(work, 2.0, attempts=1)
     assert is_retryable(caught.value)
-    await pool.run_transaction(work, 0.1, attempts=1)
-    assert await column(pool) == [0.1]
+    await pool.run_transaction(work, 2.0, attempts=1)
+    assert await column(pool) == [2]
 
 
 @pytest.mark.parametrize("path", ["acme, public", '"$user", public'])

@@ -9,8 +9,8 @@ import trio
 
 from trio_pgpool import Server, open_pool
 from trio_pgpool._config import Limits, make_endpoint
+from trio_pgpool._routes import recognise_proxy
 from trio_pgpool._supervisor import LoginHooks, Supervisor
-from trio_pgpool._wire.proxies import recognise_proxy
 from trio_pgpool.testing import (
     open_fault_proxy,
     temporary_pgbouncer,
@@ -29,7 +29,7 @@ async def found_at(dsn):
     found = []
 
     async def look(session):
-        found.append((session.baseline.proxy.name, session.stream.orders_cancels))
+        found.append((session.proxy.name, session.route.orders_cancels))
 
     endpoint = make_endpoint(dsn, Server(""))
     supervisor = Supervisor("test", [endpoint], Limits(), LoginHooks(look))

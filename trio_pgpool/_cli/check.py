@@ -8,10 +8,11 @@ import asyncpg
 import trio
 
 from .._config import BeginOptions, Endpoint, Host, Limits, Server, make_endpoint
+from .._connect import ServerInfo, encryption, read_server_info
 from .._errors import ConnectError, PoolError, describe
+from .._session import Session, mislabelled_functions
 from .._supervisor import LoginHooks, Supervisor, keeps_session
 from .._transaction import Transaction
-from .._wire import ServerInfo, Session, encryption, mislabelled_functions, read_server_info
 from . import findings, in_between
 
 # A second try would count against a limit on wrong passwords.

@@ -1,6 +1,6 @@
 """What ``check`` says about a pooler or proxy: what it is, and what it costs."""
 
-from .._wire import ServerInfo
+from .._connect import ServerInfo
 
 _NOTHING_PREPARED = "nothing stays prepared: the server parses and plans each statement every time"
 _NO_AUTOCOMMIT_SETTINGS = "autocommit=True takes no settings and no role"
@@ -15,9 +15,10 @@ def describe(info: ServerInfo, pooled: bool) -> list[str]:
         return ["none"]
     names = {"none": "none seen, but pgbouncer=true names one", "unknown": "detected, kind unknown"}
     lines = [names.get(proxy.name, proxy.name), _NOTHING_PREPARED]
-    lines.append(_SLOW_CANCELS if proxy.dedicates_session else _NO_AUTOCOMMIT_SETTINGS)
-    if not proxy.confirms_cancels:
-        lines.append(_LATE_CANCELS)
-    if not proxy.orders_cancels:
+    if proxy.dedicates_session:
+        lines.append(_SLOW_CANCELS)
+    if not proxy.route.confirms_cancels:
+        lines += [_NO_AUTOCOMMIT_SETTINGS, _LATE_CANCELS]
+    if not proxy.route.orders_cancels:
         lines.append(_TWO_TRIPS)
     return lines

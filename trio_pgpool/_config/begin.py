@@ -53,7 +53,9 @@ class BeginOptions:
     def __init__(
         self,
         pool_settings: dict[str, str],
+        virtual: VirtualSession | None = None,
         /,
+        *,
         settings: Settings | None = None,
         role: str | None = None,
         isolation: Isolation | None = None,
@@ -73,7 +75,7 @@ class BeginOptions:
             if queue_key is None and (settings or role):
                 queue_key = frozenset(self.settings.items())
         self.queue_key = queue_key
-        self.virtual: VirtualSession | None = None
+        self.virtual = virtual
         self.replica = replica
         self.read_only = read_only or replica
         self.begin = "BEGIN"
@@ -87,9 +89,7 @@ class BeginOptions:
         if not _OPTIONS.issuperset(options):
             unknown = min(options.keys() - _OPTIONS)
             raise TypeError(f"this call got an unexpected keyword argument {unknown!r}")
-        derived = BeginOptions(self.settings, **options)
-        derived.virtual = self.virtual
-        return derived
+        return BeginOptions(self.settings, self.virtual, **options)
 
     def over(self, settings: dict[str, str]) -> BeginOptions:
         """A copy with these checked settings under its own."""
@@ -129,7 +129,9 @@ def _begin(isolation: str | None, read_only: bool, deferrable: bool, replica: bo
         if isolation not in _ISOLATIONS:
             raise ValueError(f"isolation must be one of {_ISOLATIONS}, not {isolation!r}")
         begin += " ISOLATION LEVEL " + isolation.replace("_", " ").upper()
-    return begin + " READ ONLY" * (read_only or replica) + " DEFERRABLE" * deferrable
+    if read_only or replica:
+        begin += " READ ONLY"
+    return begin + " DEFERRABLE" if deferrable else begin
 
 
 def _check_key(queue_key: object) -> None:

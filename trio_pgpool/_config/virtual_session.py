@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,22 @@ class VirtualSession:
     @property
     def has_lost_state(self) -> bool:
         return bool(self.lost_locks or self.lost_tables or self.lost_settings)
+
+    def lose(self, *, locks: int = 0, tables: Iterable[str] = (), settings: bool = False) -> None:
+        self.lost_locks += locks
+        self.lost_tables.update(tables)
+        self.lost_settings |= settings
+
+    def unlock(self, count: int) -> None:
+        """With 0, all of them."""
+        self.lost_locks = max(0, self.lost_locks - count) if count else 0
+
+    def take_lost_locks(self) -> int:
+        count, self.lost_locks = self.lost_locks, 0
+        return count
+
+    def replace_settings(self, settings: dict[str, str]) -> None:
+        self.settings = settings
 
     def copy(self) -> VirtualSession:
         return VirtualSession(self.json_loads, self.settings.copy())

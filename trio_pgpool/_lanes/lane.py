@@ -1,11 +1,13 @@
 """One lane: a bounded buffer of rows, and the task that writes it out in batches."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NoReturn
 
 import trio
 
 from .._errors import CommitUnknown
-from .._wire import Row
+from .._values import Row
 from .writer import Writer
 
 
@@ -37,6 +39,14 @@ class Lane:
             self._oldest_at = trio.current_time()
         if not before or before < self._batch_rows <= len(self.rows):
             self._waiting.cancel()
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        self.is_awaited = True
+        try:
+            yield
+        finally:
+            self.is_awaited = False
 
     def hurry(self) -> int:
         """Write all rows now here without delay. Gives what `written` will be by then."""

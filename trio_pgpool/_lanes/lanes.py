@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
+from .._bulk import Upsert
 from .._config import (
     BeginOptions,
     Json,
@@ -31,7 +32,7 @@ from .._errors import LaneError, PoolClosed, describe, involves, is_only
 from .._log import logger
 from .._supervisor import Supervisor
 from .._transaction import column_names, destination, detached, freeze_row, freeze_rows
-from .._wire import Row, Upsert
+from .._values import Row
 from .lane import Lane
 from .sharding import Key, KeySharder, stable_hash
 from .writer import Writer
@@ -232,8 +233,7 @@ class Lanes:
             for lane in filter(shares.__contains__, self._lanes):
                 await lane.senders.acquire()
                 places.callback(lane.senders.release)
-                lane.is_awaited = True
-                places.callback(setattr, lane, "is_awaited", False)
+                places.enter_context(lane.awaited())
                 while not (lane.has_room(len(shares[lane])) or self._failure or self._closed):
                     lane.hurry()
                     await lane.progress.park()
@@ -297,8 +297,8 @@ class Lanes:
             f"this error's `unwritten`, and {len(uncertain)} in `uncertain`",
             unwritten,
             uncertain,
+            self._writer.bad_rows.get(self._failure) if self._failure else None,
         )
-        error.bad_row = self._writer.bad_rows.get(self._failure) if self._failure else None
         self._raised = error
         if leaving_with and not (
             is_only(leaving_with, trio.Cancelled) or involves(leaving_with, LaneError)

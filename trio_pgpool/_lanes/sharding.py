@@ -7,7 +7,8 @@ from operator import countOf, itemgetter
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from .._wire import KeyColumn, Row
+from .._bulk import KeyColumn
+from .._values import Row
 
 Key: TypeAlias = "str | bytes | int | UUID | tuple[Key, ...]"
 

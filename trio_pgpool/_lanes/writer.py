@@ -10,12 +10,13 @@ import asyncpg
 import trio
 
 from .._backoff import delays
+from .._bulk import Destination, Upsert
 from .._config import BeginOptions
 from .._errors import ConnectError, describe, is_retryable
 from .._log import QuietLog
 from .._supervisor import Supervisor
 from .._transaction import TransactionState
-from .._wire import BadRow, Destination, Row, Upsert
+from .._values import BadRow, Row
 
 _RETRY_DELAYS = (0.02, 1.0)
 _GRACES_PER_ATTEMPT = 6  # a link that freezes gives no error, so each attempt has a limit

@@ -1,10 +1,12 @@
 """The pool that users hold."""
 
-from collections.abc import Awaitable, Callable, Hashable
-from typing import TypeVar, TypeVarTuple, Unpack
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
+import asyncpg
 import trio
 
+from .. import _session
 from .._backoff import delays
 from .._config import (
     BeginOptions,
@@ -13,25 +15,58 @@ from .._config import (
     TransactionOptions,
     VirtualSession,
     check_count,
+    check_flag,
 )
 from .._errors import PoolOverloaded, PoolTimeout, involves, is_retryable
-from .._supervisor import PoolStatistics
-from .._transaction import Transaction
-from .single_calls import SingleCalls
+from .._sql import Sql, resolve
+from .._steps import run_steps
+from .._supervisor import PoolStatistics, Supervisor
+from .._transaction import (
+    CopyInOptions,
+    CopyOutOptions,
+    Output,
+    Records,
+    Result,
+    Source,
+    Statement,
+    Transaction,
+    TransactionState,
+    calls,
+    check_into,
+    check_statements,
+    convert,
+)
+from .tickets import Submissions, Ticket
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _RETRY_DELAYS = (0.02, 1.0)
+_WITHOUT_A_TRANSACTION = ("settings", "role", "queue_key")
 
 
-class Pool(SingleCalls):
+class _Out(CopyOutOptions, TransactionOptions, total=False):
+    pass
+
+
+class _In(CopyInOptions, TransactionOptions, total=False):
+    pass
+
+
+class Pool:
     """What :func:`open_pool` gives.
 
     Where a method takes ``**options``, they are the arguments of :meth:`transaction`.
     """
 
-    __slots__ = ()
+    __slots__ = ("_defaults", "_submissions", "_supervisor")
+
+    def __init__(
+        self, supervisor: Supervisor, submissions: Submissions, defaults: BeginOptions
+    ) -> None:
+        self._supervisor = supervisor
+        self._submissions = submissions
+        self._defaults = defaults
 
     def __repr__(self) -> str:
         now = self.statistics()
@@ -70,17 +105,23 @@ class Pool(SingleCalls):
                 that holds the fewest. By default, ``settings`` and ``role`` together.
             timeout: Only ``None``, for code written for asyncpg. Use a cancel scope.
         """
-        under = self._defaults.settings
         options = BeginOptions(
-            under, settings, role, isolation, read_only, deferrable, replica, queue_key, timeout
+            self._defaults.settings,
+            self._defaults.virtual,
+            settings=settings,
+            role=role,
+            isolation=isolation,
+            read_only=read_only,
+            deferrable=deferrable,
+            replica=replica,
+            queue_key=queue_key,
+            timeout=timeout,
         )
-        options.virtual = self._defaults.virtual
         return Transaction(self._supervisor, options)
 
     def _for_session(self, virtual: VirtualSession) -> "Pool":
         """For trio_pgpool.sqlalchemy: a handle whose transactions continue this session."""
-        defaults = BeginOptions(self._defaults.settings)
-        defaults.virtual = virtual
+        defaults = BeginOptions(self._defaults.settings, virtual)
         return Pool(self._supervisor, self._submissions, defaults)
 
     async def run_transaction(
@@ -111,6 +152,237 @@ class Pool(SingleCalls):
                     raise
             await trio.sleep(next(pauses))
 
+    @overload
+    async def fetch(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        record_class: type[asyncpg.Record] | None = None,
+        into: None = None,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> list[asyncpg.Record]: ...
+    @overload
+    async def fetch(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        into: Callable[..., T],
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> list[T]: ...
+    async def fetch(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        record_class: type[asyncpg.Record] | None = None,
+        into: Callable[..., Any] | None = None,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> list[Any]:
+        """:meth:`Transaction.fetch` as a transaction of its own.
+
+        See :meth:`execute` for ``autocommit``.
+        """
+        if autocommit is not False:
+            return (
+                await self._autocommit("fetch", sql, args, autocommit, options, record_class, into)
+            )[0]
+        async with self._single_call(options) as state:
+            return await calls.fetch(state, "fetch", sql, args, record_class, into)
+
+    @overload
+    async def fetchrow(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        record_class: type[asyncpg.Record] | None = None,
+        into: None = None,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> asyncpg.Record | None: ...
+    @overload
+    async def fetchrow(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        into: Callable[..., T],
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> T | None: ...
+    async def fetchrow(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        record_class: type[asyncpg.Record] | None = None,
+        into: Callable[..., Any] | None = None,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> Any:
+        """:meth:`Transaction.fetchrow` as a transaction of its own."""
+        if autocommit is not False:
+            rows, _, _ = await self._autocommit(
+                "fetchrow", sql, args, autocommit, options, record_class, into
+            )
+        else:
+            async with self._single_call(options) as state:
+                rows = await calls.fetch(state, "fetchrow", sql, args, record_class, into)
+        return rows[0] if rows else None
+
+    async def fetchval(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        column: int = 0,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> Any:
+        """:meth:`Transaction.fetchval` as a transaction of its own."""
+        if autocommit is not False:
+            rows, _, _ = await self._autocommit("fetchval", sql, args, autocommit, options)
+            return rows[0][column] if rows else None
+        begin = self._defaults.with_options(options) if options else self._defaults
+        async with TransactionState(self._supervisor, begin, is_single_call=True) as state:
+            rows = (await state.execute("fetchval", sql, args))[0][0]
+            return rows[0][column] if rows else None
+
+    async def execute(
+        self,
+        sql: Sql,
+        /,
+        *args: Any,
+        autocommit: bool = False,
+        **options: Unpack[TransactionOptions],
+    ) -> str:
+        """:meth:`Transaction.execute` as a transaction of its own.
+
+        ``autocommit=True`` runs what a transaction block forbids, such as ``VACUUM``, a procedure
+        that commits, or a script with its own BEGIN and COMMIT. It has no COMMIT to hold back, so
+        a cancelled call may have taken effect. Of the options it takes only ``queue_key``,
+        ``settings`` and ``role``.
+        """
+        if autocommit is not False:
+            return (await self._autocommit("execute", sql, args, autocommit, options))[1]
+        async with self._single_call(options) as state:
+            return await calls.execute(state, sql, args)
+
+    async def executemany(
+        self, sql: Sql, /, args: Iterable[Sequence[Any]], **options: Unpack[TransactionOptions]
+    ) -> None:
+        """:meth:`Transaction.executemany` as a transaction of its own."""
+        async with self._single_call(options) as state:
+            await calls.repeat(state, "executemany", sql, args, None)
+
+    async def fetchmany(
+        self,
+        sql: Sql,
+        /,
+        args: Iterable[Sequence[Any]],
+        *,
+        record_class: type[asyncpg.Record] | None = None,
+        **options: Unpack[TransactionOptions],
+    ) -> list[asyncpg.Record]:
+        """:meth:`Transaction.fetchmany` as a transaction of its own."""
+        async with self._single_call(options) as state:
+            return await calls.repeat(state, "fetchmany", sql, args, record_class)
+
+    async def batch(
+        self, statements: Iterable[Statement], /, **options: Unpack[TransactionOptions]
+    ) -> list[Result]:
+        """Run the statements as one transaction, and return a result for each.
+
+        Statements that the pool has seen before share one round trip.
+        """
+        begin = self._defaults.with_options(options)
+        return await self._run_batch(
+            begin, await run_steps(check_statements(statements)), background=False
+        )
+
+    async def submit(
+        self, statements: Iterable[Statement], /, **options: Unpack[TransactionOptions]
+    ) -> Ticket:
+        """Run :meth:`batch` in the background. Waits while 1,000 tickets are unfinished.
+
+        The arguments are copied. Tickets have no order and no retry. A cancelled call has submitted
+        nothing. A failure that nobody read is raised when the pool exits, several as an
+        :exc:`ExceptionGroup`.
+        """
+        begin = self._defaults.with_options(options)
+        checked = await run_steps(check_statements(statements, copy=True))
+        return await self._submissions.submit(
+            lambda: self._run_batch(begin, checked, background=True), begin.queue_key
+        )
+
+    async def copy_from_table(
+        self,
+        table_name: str,
+        *,
+        output: Output,
+        columns: Sequence[str] | None = None,
+        schema_name: str | None = None,
+        **options: Unpack[_Out],
+    ) -> str:
+        """:meth:`Transaction.copy_from_table` as a transaction of its own."""
+        transaction, rest = self._for_copy(options)
+        async with transaction as tx:
+            return await tx.copy_from_table(
+                table_name, output=output, columns=columns, schema_name=schema_name, **rest
+            )
+
+    async def copy_from_query(
+        self, sql: Sql, /, *args: Any, output: Output, **options: Unpack[_Out]
+    ) -> str:
+        """:meth:`Transaction.copy_from_query` as a transaction of its own."""
+        transaction, rest = self._for_copy(options)
+        text, values = resolve(sql, args)
+        async with transaction as tx:
+            return await tx.copy_from_query(text, *values, output=output, **rest)
+
+    async def copy_to_table(
+        self,
+        table_name: str,
+        *,
+        source: Source,
+        columns: Sequence[str] | None = None,
+        schema_name: str | None = None,
+        where: str | None = None,
+        **options: Unpack[_In],
+    ) -> str:
+        """:meth:`Transaction.copy_to_table` as a transaction of its own."""
+        transaction, rest = self._for_copy(options)
+        async with transaction as tx:
+            return await tx.copy_to_table(
+                table_name,
+                source=source,
+                columns=columns,
+                schema_name=schema_name,
+                where=where,
+                **rest,
+            )
+
+    async def copy_records_to_table(
+        self,
+        table_name: str,
+        *,
+        records: Records,
+        columns: Sequence[str] | None = None,
+        schema_name: str | None = None,
+        where: str | None = None,
+        **options: Unpack[TransactionOptions],
+    ) -> str:
+        """:meth:`Transaction.copy_records_to_table` as a transaction of its own."""
+        async with Transaction(self._supervisor, self._defaults.with_options(options)) as tx:
+            return await tx.copy_records_to_table(
+                table_name, records=records, columns=columns, schema_name=schema_name, where=where
+            )
+
     def statistics(self) -> PoolStatistics:
         """The state of the connections now, and totals since the pool opened."""
         return self._supervisor.statistics()
@@ -135,3 +407,51 @@ class Pool(SingleCalls):
     def recycle(self) -> None:
         """Replace each connection at its next idle moment."""
         self._supervisor.recycle()
+
+    def _single_call(self, options: TransactionOptions) -> TransactionState:
+        begin = self._defaults.with_options(options)
+        return TransactionState(self._supervisor, begin, is_single_call=True)
+
+    async def _run_batch(
+        self, begin: BeginOptions, statements: list[Statement], *, background: bool
+    ) -> list[Result]:
+        async with TransactionState(
+            self._supervisor, begin, background=background, is_single_call=True
+        ) as state:
+            return await calls.batch(state, statements)
+
+    async def _autocommit(
+        self,
+        method: str,
+        sql: Sql,
+        args: Sequence[Any],
+        flag: object,
+        options: TransactionOptions,
+        record_class: type | None = None,
+        into: Callable[..., Any] | None = None,
+    ) -> Result:
+        check_flag("autocommit", flag)
+        if into is not None:
+            check_into(into)
+        state, (text, values) = self._single_call(options), resolve(sql, args)
+        for name, value in options.items():
+            if value and name not in _WITHOUT_A_TRANSACTION:
+                raise ValueError(f"{name} needs a transaction, which autocommit=True forgoes")
+        async with state:
+            rows, tag, columns = await state.run(
+                method, text, _session.autocommit, text, values, method != "execute", record_class
+            )
+        rows = rows if method == "fetch" else rows[:1]
+        return Result.of(rows if into is None else await convert(rows, into), tag, [], columns)
+
+    async def _autocommit_result(
+        self, statement: Statement, /, **options: Unpack[TransactionOptions]
+    ) -> Result:
+        """For trio_pgpool.sqlalchemy, which needs the status and the columns too."""
+        return await self._autocommit("fetch", statement.sql, statement.args, True, options)
+
+    def _for_copy(self, options: Mapping[str, Any]) -> tuple[Transaction, dict[str, Any]]:
+        """The transaction, and the options that are COPY's."""
+        rest = dict(options)
+        ours = {name: rest.pop(name) for name in TransactionOptions.__annotations__ if name in rest}
+        return Transaction(self._supervisor, self._defaults.with_options(ours)), rest

@@ -8,5 +8,5 @@ from .catalog import CatalogWatcher, Look, Owner
 from .database import Database, Databases, Described
 from .probe import new_probe
 from .queries import IDENTITY
-from .stale import ReadNotCommitted, raise_if_stale
+from .stale import ReadNotCommitted, raise_if_stale, stale
 from .statements import Context, PreparedStatement, StatementCache

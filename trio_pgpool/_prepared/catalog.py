@@ -91,6 +91,12 @@ class CatalogWatcher:
     def is_wanted(self) -> bool:
         return self.look_at == math.inf or self.look_at <= monotonic()
 
+    def never_look(self) -> None:
+        self.look_at = math.inf
+
+    def note_served(self) -> None:
+        self.has_served = True
+
     def request_look(self) -> None:
         """A session needs a result that is newer than this moment."""
         self._requested_at = monotonic()
@@ -110,7 +116,7 @@ class CatalogWatcher:
             self.read_at, self._ddl_at = -math.inf, self._requested_at
         self.copied_types.follow(self.copied_types.columns | copied_columns)
         if self.copied_types.columns:
-            self.copied_types.checked_until = -math.inf
+            self.copied_types.check_again_at(-math.inf)
 
     def start_look(self, *, only_types: bool) -> Look:
         """Pass it to `finish_look` or `look_failed`, whatever happens."""
@@ -164,7 +170,7 @@ class CatalogWatcher:
             )
             self.is_first_look_pending = False
             if look.only_types:  # we cannot tell, and must not hold up each request to try
-                self.copied_types.checked_until = retry_at
+                self.copied_types.check_again_at(retry_at)
         if timed_out:
             self._time_limit = min(2 * self._time_limit, _LONGEST_TIME_LIMIT)
         if not look.only_types:
@@ -224,7 +230,7 @@ class CatalogWatcher:
             self._owner.replace_sessions()
         if look.started_at > self._migrated_at and look.copied_columns == copied.columns:
             until = look.started_at + max(LOOK_INTERVAL, pause)
-            copied.checked_until = max(copied.checked_until, until)
+            copied.check_again_at(max(copied.checked_until, until))
 
     def _judge(self, look: Look, rows: dict[str, list[Row]]) -> Steps[bool]:
         """False if it takes another look to know what leads to the routines that have effects."""

@@ -27,6 +27,9 @@ class CopiedTypes:
             self.checked_until, self._types = math.inf, {}
         self.columns, self.tables = columns, {table.lower() for table, _ in columns}
 
+    def check_again_at(self, moment: float) -> None:
+        self.checked_until = moment
+
     def question(self) -> bytes:
         if not self.columns:
             return b""

@@ -26,6 +26,9 @@ class Described:
     probes: bytes  # the messages that ask for the latter
     wrote: bool = False  # though it looked like a read
 
+    def note_write(self) -> None:
+        self.wrote = True
+
 
 class Database:
     def __init__(self, owner: Owner, identity: str, time_limit: float) -> None:
@@ -76,7 +79,7 @@ class Databases:
             database = Database(self._owner, identity, self._time_limit)
             self._in_use[identity or object()] = database
             if not self.are_watched:
-                database.catalog.look_at = math.inf
+                database.catalog.never_look()
         self._latest = database
         return database
 

@@ -11,18 +11,21 @@ not at all once DDL has gone through the pool. The same holds for the plans that
 """
 
 import math
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping, Sequence
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from .._protocol import messages
+import asyncpg
+
+from .._protocol import NO_COMMANDS, Commands, Description, commands, messages
 from .._sql import LITERAL_SETTINGS, Effect, SqlTraits, count_schemas
+from .._values import StatementCodec
 from .database import Database, Described
 from .lru import LruCache
 from .routines import Effects
-from .stale import stale
 
 Context: TypeAlias = tuple[tuple[str, str], ...]  # a transaction's settings that may shape a plan
+_Parse: TypeAlias = Literal["check", "anew", "anew with integers", "anew with all types"]
 
 TRUSTED_SECONDS = 1.0
 _MOST_STATEMENTS, _MOST_BYTES = 256, 4 << 20
@@ -32,6 +35,8 @@ _ANONYMOUS_RECORDS = frozenset({2249, 2287})
 _SURVIVE_A_CAST = frozenset(
     {16, 20, 21, 23, 25, 1043, 2950, 1000, 1016, 1005, 1007, 1009, 1015, 2951}
 )
+_INTEGERS = frozenset({20, 21, 23})
+_HAVE_A_WIDER_TYPE = frozenset({114, 700, 701, 1082, 1083, 1114})  # json, floats, and local times
 # These can change a constant in a routine's plan: a literal, or a value that it has formatted.
 _SHAPE_CONSTANTS = LITERAL_SETTINGS | {
     *("bytea_output", "default_text_search_config", "extra_float_digits", "lc_numeric"),
@@ -42,26 +47,59 @@ _SHAPE_CONSTANTS = LITERAL_SETTINGS | {
 class PreparedStatement:
     """A described statement, ready to be bound on one session."""
 
-    assessed_by: Effects | None = None  # which gave the next four
+    assessed_by: Effects | None = None  # which gave the next five
     effects: Effect
     is_read: bool  # it cannot write or notify
+    is_pure: bool  # and it may go out with its COMMIT
     is_plain: bool  # its transaction need not take note of it
     always_ask: bool
+    usual_parse: _Parse = "anew"
     parsed_at = -math.inf  # when the server's copy was made, if that may be used again
 
-    def __init__(self, sql: str, name: str, shared: Described, coder: Any) -> None:
-        self.sql, self.name, self.shared, self.coder = sql, name, shared, coder
+    def __init__(
+        self,
+        sql: str,
+        name: str,
+        shared: Described,
+        description: Description,
+        codec: StatementCodec,
+    ) -> None:
+        self.sql, self.name, self.shared = sql, name, shared
+        self.description, self.codec = description, codec
         self.traits, self.probes = shared.traits, shared.probes
-        self.description = messages.read_description(b"".join(shared.answers[:2]))
-        self.has_records = any(oid in _ANONYMOUS_RECORDS for _, oid in self.description.columns)
+        self.name_in_bind = f"\0{name}\0".encode()  # it follows the portal's
+        self.has_records = any(oid in _ANONYMOUS_RECORDS for _, oid in description.columns)
+        self._commands: dict[str, Commands] = {}
+
+    def parse(self, how: _Parse) -> Commands:
+        """A Parse and a Describe, to go in front of a Bind. Their reply shows any migration."""
+        if (found := self._commands.get(how)) is None:
+            found = self._commands[how] = self._parse(how)
+        return found
+
+    def declare_types(self) -> None:
+        self.usual_parse = "anew with all types"
+
+    def _parse(self, how: _Parse) -> Commands:
+        name, types = self.name, self.description.parameters
+        if how == "check":  # only the answer matters, and the named statement is left as it is
+            name, types = "", ()
+        elif how == "anew":
+            types = ()
+        elif how == "anew with integers":
+            # A wider number can have the same width in bytes, so that Bind would misread it
+            # without failing. A declared integer is cast to it instead.
+            types = tuple(oid if oid in _INTEGERS else 0 for oid in types)
+        answers = self.shared.answers
+        pairs = (b"".join(answers[at : at + 2]) for at in range(0, len(answers), 2))
         # Probes come second, when the statement's locks are held. They replace the unnamed one.
-        self.check = messages.describe(sql) + self.probes
+        request = messages.describe(self.sql, name, types) + self.probes
+        parse = Commands(request, b"".join(messages.PARSE_COMPLETE + pair for pair in pairs))
         if name:
-            self.reparse = (
-                messages.close_statement(name) + messages.describe(sql, name) + self.probes
-            )
-        else:
-            self.reparse = self.check + (messages.parse(sql) if self.probes else b"")
+            return commands.close_statement(name) + parse
+        if self.probes and not self.name:
+            return parse + Commands(messages.parse(self.sql, "", types), messages.PARSE_COMPLETE)
+        return parse
 
     @property
     def described(self) -> list[bytes]:
@@ -71,6 +109,8 @@ class PreparedStatement:
         traits = self.traits
         self.assessed_by, self.effects = effects, effects.of(traits)
         self.is_read = traits.is_read and not (self.effects & ~Effect.SHADOWS or traits.effects)
+        # The types in an anonymous record may have to be looked up in its transaction.
+        self.is_pure = self.is_read and not (self.shared.wrote or self.has_records)
         is_lossy = not (self.is_read or _SURVIVE_A_CAST.issuperset(self.description.parameters))
         self.always_ask = is_lossy or bool(self.probes)
         self.is_plain = not (
@@ -82,13 +122,35 @@ class PreparedStatement:
             or traits.savepoints
         )
 
-    def confirm(self, answers: list[bytes]) -> None:
-        """Raise unless the description that came with an execution means the same as ours."""
+    def matches(self, answers: list[bytes]) -> bool:
+        """Does a description that the server has just given mean the same as ours?"""
         ours = self.shared.answers
         if answers != ours[: len(answers)]:  # fewer come if an error cuts them short
             if _meanings(answers) != _meanings(ours[: len(answers)]):
-                raise stale("the types of its parameters or columns have changed")
+                return False
             ours[: len(answers)] = answers  # such as for a table that was made anew
+        self._commands.clear()
+        return True
+
+    def ran_as(self, new: "PreparedStatement", args: Sequence[Any], values: bytes) -> bool:
+        """It has run with these values. Would its `new` description have led to the same?"""
+        try:
+            if new.codec.encode(args) == values:
+                return True
+        except asyncpg.DataError:
+            return False
+        # The server's own copy still had our types, and has cast the values from those.
+        pairs = zip(self.description.parameters, new.description.parameters, strict=True)
+        return (
+            self.parsed_at > -math.inf
+            and all(ours == now or ours in _SURVIVE_A_CAST for ours, now in pairs)
+            and self.codec.result_formats == new.codec.result_formats
+        )
+
+    def note_write(self) -> None:
+        """It has written, though it looked like a read."""
+        self.shared.note_write()
+        self.is_pure = False
 
 
 def _meanings(answers: list[bytes]) -> list[messages.Description]:
@@ -106,7 +168,7 @@ class StatementCache:
         self.search_path = search_path  # the session's default
         self.version = database.version  # when it last dropped what the database had forgotten
         self.statements = LruCache[PreparedStatement](_MOST_STATEMENTS, _MOST_BYTES)
-        self._catalog = database.catalog
+        self.catalog = database.catalog
         self._user = user
         self._pooled = pooled  # so the next transaction may get another session
         self._unwanted: list[str] = []
@@ -120,8 +182,9 @@ class StatementCache:
     # A transaction.
 
     def begin(self, settings: Mapping[str, str], context: Context) -> None:
-        catalog = self._catalog
-        catalog.has_served = True
+        catalog = self.catalog
+        if not catalog.has_served:
+            catalog.note_served()
         self.knows_routines = catalog.read_at > self._routines_changed_at
         self.has_planned = False  # a query has run, or is about to
         self.has_snapshot = False  # one has run before the SQL that was noted last
@@ -158,7 +221,7 @@ class StatementCache:
             )
 
     def note(self, traits: SqlTraits, effects: Effect) -> None:
-        """SQL is about to run. For a plain statement, `has_planned = True` is enough.
+        """SQL is about to run.
 
         A function that has just been mislabelled is noticed only in the reset. So whenever the
         tenant may have changed after a query, we discard the plans, whatever the catalog says.
@@ -180,7 +243,7 @@ class StatementCache:
         if any(command == "rollback" for command, _ in traits.savepoints):
             self.rolled_back()
         if Effect.CHANGES_SCHEMA in traits.effects:  # it may make a routine, for the next to call
-            self.effects = self._catalog.assumed_effects
+            self.effects = self.catalog.assumed_effects
 
     def rolled_back(self) -> None:
         """To a savepoint or to the start, which may have brought back an earlier tenant."""
@@ -190,17 +253,24 @@ class StatementCache:
         self.discards_plans = False
         self._routine_plans_since, self._routine_plans_context = monotonic(), self._context
 
-    def knows_reads(self) -> bool:
-        """Whether a statement's `is_read` rests on a look that is not overdue."""
-        return self.knows_routines and monotonic() < self._catalog.current_until
+    def plans_not_discarded(self) -> None:
+        """The flight that was to discard them has failed, or was never sent."""
+        self.discards_plans = True
+
+    def watched_schema_exists(self) -> None:
+        self.database.user_schemas.add(self.watched_schema)
+        self.watched_schema = ""
+
+    def set_default_search_path(self, search_path: str) -> None:
+        self.search_path = search_path
 
     def routines_changed(self) -> None:
         """The session's probe has fired. Its resets are full until a later look has succeeded."""
         self._routines_changed_at = max(self._routines_changed_at, monotonic())
         self.knows_routines = self.trusts_plans = False
         self._may_fold_tenant = self.reset_discards_plans = True
-        self.effects = self._catalog.assumed_effects
-        self._catalog.request_look()
+        self.effects = self.catalog.assumed_effects
+        self.catalog.request_look()
 
     def all_deallocated(self) -> None:
         self._unwanted.clear()
@@ -209,10 +279,23 @@ class StatementCache:
 
     # A statement.
 
-    def recheck(self, statement: PreparedStatement, *, converted: bool) -> bytes:
-        """What goes in front of a Bind. Nothing, if all can be trusted.
+    def find(self, key: Hashable) -> PreparedStatement | None:
+        """For a statement that is about to run. Unless it is plain, it still takes a `note`."""
+        statement = self.statements.get(key)
+        if statement is None or self.version != self.database.version:
+            return None
+        self.statements.mark_used(key)
+        if statement.assessed_by is not self.effects:
+            statement.assess(self.effects)
+        if statement.is_plain and not self.setting_has_changed:
+            self.has_planned = True
+        return statement
 
-        `converted` tells that an argument was converted for its parameter's remembered type.
+    def recheck(self, statement: PreparedStatement, *, is_guarded: bool) -> Commands:
+        """What goes in front of the Bind that was just encoded. Nothing, if all can be trusted.
+
+        A guarded statement cannot be undone once it is executed. So if a wider type would change
+        its arguments, it is bound to a fresh Parse, where that fails.
         """
         parsed_at = statement.parsed_at
         if (
@@ -220,13 +303,18 @@ class StatementCache:
             and parsed_at > self.database.changed_at
             and monotonic() < parsed_at + TRUSTED_SECONDS
         ):
-            return statement.check if statement.always_ask or converted else b""
+            if not (statement.always_ask or statement.codec.converted):
+                return NO_COMMANDS
+            may_widen = not _HAVE_A_WIDER_TYPE.isdisjoint(statement.description.parameters)
+            if not (is_guarded and may_widen and not statement.is_read):
+                return statement.parse("check")
         statement.parsed_at = -math.inf
-        return statement.reparse
+        return statement.parse("anew with integers" if is_guarded else statement.usual_parse)
 
     def parsed(self, statement: PreparedStatement, sent_at: float) -> None:
-        """The server has made its copy of the statement anew."""
-        if statement.name and self.trusts_plans and statement.traits.keeps_plan:
+        """A flight that has parsed it has succeeded. Unless that was a check, it is now fresh."""
+        is_anew = statement.parsed_at == -math.inf
+        if is_anew and statement.name and self.trusts_plans and statement.traits.keeps_plan:
             statement.parsed_at = sent_at
 
     def new_name(self) -> str:
@@ -244,16 +332,16 @@ class StatementCache:
         if name:
             self._unwanted.append(name)
 
-    def take_closes(self, needed: Container[str] = ()) -> bytes:
+    def take_closes(self, needed: Container[str] = ()) -> Commands:
         """Messages that free unwanted statements, but for those that this flight still needs.
 
         They cannot fail, whatever the state. Put them first, so that no error skips them.
         """
         if not self._unwanted:
-            return b""
+            return NO_COMMANDS
         closed = [name for name in self._unwanted if name not in needed]
         self._unwanted = [name for name in self._unwanted if name in needed]
-        return b"".join(map(messages.close_statement, closed))
+        return commands.join(map(commands.close_statement, closed))
 
     def clear(self) -> None:
         self.version = self.database.version

@@ -1,5 +1,7 @@
-"""PostgreSQL's messages, and the replies that they make up. No I/O."""
+"""PostgreSQL's messages, and the flights and replies that they make up. No I/O."""
 
-from . import messages
-from .messages import Column
-from .replies import PendingReply, ReplyReader, Unexpected, walked_reply
+from . import commands, messages
+from .commands import NO_COMMANDS, UNKNOWN_REPLY, Commands
+from .flight import Flight, Listener, RawResult, ReplyReader, Step, Unexpected
+from .messages import Column, Description
+from .notices import Notice, Notices

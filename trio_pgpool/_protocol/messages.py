@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import asyncpg
 
@@ -23,7 +23,7 @@ SSL_REQUEST = int32(8) + int32(80877103)
 
 PARSE_COMPLETE = message(b"1")
 BIND_COMPLETE = message(b"2")
-EMPTY_ROW = message(b"D", b"\0\0")
+CLOSE_COMPLETE = message(b"3")
 READY = message(b"Z", b"I")
 
 # The status in ReadyForQuery.
@@ -40,12 +40,12 @@ def parse(sql: str, name: str = "", types: Sequence[int] = ()) -> bytes:
     return message(b"P", b"%b\0%b\0%b" % (name.encode(), sql.encode(), given))
 
 
-def bind(name: str, *values: str) -> bytes:
+def bind(name: str, *values: str, portal: str = "") -> bytes:
     """Bind text values to a prepared statement, and execute it."""
-    body = f"\0{name}\0\0\0".encode() + len(values).to_bytes(2)
+    body = f"{portal}\0{name}\0\0\0".encode() + len(values).to_bytes(2)
     for value in map(str.encode, values):
         body += int32(len(value)) + value
-    return message(b"B", body + b"\0\0") + EXECUTE
+    return message(b"B", body + b"\0\0") + execute(portal, 0)
 
 
 def binder(name: str, sql: str) -> Callable[[str, str], bytes]:
@@ -110,9 +110,17 @@ def read_tag(whole: bytes) -> str:
 
 
 def read_error(whole: bytes, sql: str | None = None) -> asyncpg.PostgresError:
+    return asyncpg.PostgresError.new(_read_fields(whole), query=sql)
+
+
+def read_notice(whole: bytes) -> asyncpg.PostgresLogMessage:
+    return cast(asyncpg.PostgresLogMessage, asyncpg.PostgresLogMessage.new(_read_fields(whole)))
+
+
+def _read_fields(whole: bytes) -> dict[str, str]:
     # Before login the server answers in its own encoding.
     parts = whole[5:].decode(errors="replace").split("\0")
-    return asyncpg.PostgresError.new({part[0]: part[1:] for part in parts if part}, query=sql)
+    return {part[0]: part[1:] for part in parts if part}
 
 
 def read_text_rows(data: bytes) -> list[list[str]]:

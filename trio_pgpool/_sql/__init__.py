@@ -1,7 +1,15 @@
 """What can be told from SQL's text, and quoting. No I/O."""
 
 from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns, read_body
-from .lexer import LONGEST_NAME, as_subquery, quote_name, quote_names, quote_table, quote_text
+from .lexer import (
+    LONGEST_NAME,
+    as_subquery,
+    quote_name,
+    quote_names,
+    quote_table,
+    quote_text,
+    tokens,
+)
 from .redaction import LONGEST_TEXT, redact
 from .references import find_references
 from .session_settings import COMPUTED, CUSTOM_NAME, settings_changed_by

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from .._steps import ITEMS_PER_STEP, Steps
 
 _LETTER = "A-Za-z_\x80-\U0010ffff"
-_PLAIN_STRING = r"'[^']*(?:''[^']*)*'?"
+# The repeats are possessive, or the matcher would keep state for each escape in a long literal.
+_PLAIN_STRING = r"'[^']*+(?:''[^']*+)*+'?"
 # Two literals with a line break between them are one, and the second keeps the first's escapes.
-_CONTINUATION = r"'[ \t\f\v]*(?:--[^\n\r]*)?[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*[\n\r])*'"
-_ESCAPE_STRING = rf"'[^'\\]*(?:(?:\\.|''|{_CONTINUATION})[^'\\]*)*'?"
+_CONTINUATION = r"'[ \t\f\v]*(?:--[^\n\r]*)?[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*+'"
+_ESCAPE_STRING = rf"'[^'\\]*+(?:(?:\\.|''|{_CONTINUATION})[^'\\]*+)*+'?"
 _DOLLARS = rf"\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$"
 _LONGEST_GAP = 200
 # A character that starts no token.
@@ -23,7 +24,7 @@ def _pattern(string: str) -> re.Pattern[str]:
         (?: (?P<comment>--[^\n\r]*|/\*)
           | (?P<string>[eE]{_ESCAPE_STRING}|{string})
           | (?P<word>[{_LETTER}][{_LETTER}0-9$]*)
-          | (?P<name>"[^"]*(?:""[^"]*)*"?)
+          | (?P<name>"[^"]*+(?:""[^"]*+)*+"?)
           | (?P<parameter>\$[0-9]+)
           | (?P<dollars>{_DOLLARS})
           | (?P<number>0[xXoObB][0-9a-fA-F_]+|\.?[0-9][0-9_.]*(?:[eE][+-]?[0-9]+)?)

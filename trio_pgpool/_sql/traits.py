@@ -265,6 +265,9 @@ def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None
         traits.ending = traits.ending or "PREPARE TRANSACTION"
     elif command in ("prepare", "deallocate") or words[:2] == ["discard", "all"]:
         traits.effects |= Effect.OUTLASTS_RESET | Effect.RESHAPES
+    if words[:2] == ["discard", "all"]:
+        traits.effects |= Effect.SETS_SESSION | Effect.UNLOCKS_SESSION
+        traits.session_settings["all"] = False
     traits.opens_transaction |= command in ("begin", "start")
     if command in _DDL or command in ("discard", "do"):
         traits.effects |= Effect.RESHAPES

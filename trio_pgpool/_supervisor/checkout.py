@@ -1,17 +1,20 @@
-"""A transaction's hold on a session."""
+"""A transaction's request for a session, and then its hold on that session."""
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Hashable
 from typing import Protocol
 
 import trio
+from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
-from .._wire import Session
+from .._session import Session
+from .._wake import NOTHING
 from .server_state import ServerState
-from .wait_queue import Waiter
+from .wait_queue import Waiter, WaitQueue
 
 
-class Owner(Protocol):
+class Lender(Protocol):
     """The worker whose session it is."""
 
     server: ServerState
@@ -20,7 +23,14 @@ class Owner(Protocol):
     def wake(self) -> None: ...
 
 
-class Checkout:
+class Queued(Protocol):
+    """The channel in which a request waits."""
+
+    queue: WaitQueue[Checkout]
+    holders: dict[Task, int]
+
+
+class Checkout(Waiter):
     """The transaction's own task runs the statements, which saves two task switches for each.
 
     But that task can be cancelled, and must then leave at once. So whatever has to go on after a
@@ -28,40 +38,86 @@ class Checkout:
     """
 
     __slots__ = (
-        "_cleaned",
-        "dropped",
-        "needs_cleanup",
-        "owner",
-        "released",
-        "request",
-        "session",
-        "task",
+        *("_cleaned", "_is_asleep", "background", "channel", "dropped", "is_answered"),
+        *("needs_cleanup", "refusal", "released", "session", "task", "worker"),
     )
 
-    def __init__(
-        self, owner: Owner, session: Session, request: Waiter, task: trio.lowlevel.Task
-    ) -> None:
-        self.owner = owner
-        self.session = session
-        self.task = task
-        self.request = request
-        self.released = False
-        self.dropped = False  # a finalizer has scheduled its rollback
-        self.needs_cleanup = False
-        self._cleaned: trio.Event | None = None
+    # Once it is granted:
+    worker: Lender
+    session: Session
 
-    @property
-    def server(self) -> ServerState:
-        return self.owner.server
+    def __init__(
+        self,
+        channel: Queued,
+        task: Task,
+        key: Hashable,
+        now: float,
+        deadline: float,
+        *,
+        background: bool,
+    ) -> None:
+        self.channel = channel
+        self.task = task
+        self.key = key
+        self.arrived_at = now
+        self.deadline = deadline
+        self.nested = task in channel.holders
+        self.background = background  # submitted work, which may still start while the pool closes
+        self.is_answered = self._is_asleep = False
+        self.refusal: Exception | None = None
+
+    # While it waits.
+
+    def answered(self) -> Awaitable[object]:
+        """Call this only if it is not answered yet. A cancellation withdraws the request."""
+        self._is_asleep = True
+        return wait_task_rescheduled(self.withdraw)  # noqa: ASYNC105 (the caller awaits it)
+
+    def withdraw(self, _: object = None) -> Abort:
+        self.channel.queue.discard(self)
+        return Abort.SUCCEEDED
+
+    def move_to(self, channel: Queued) -> None:
+        self.channel = channel
+
+    def refuse(self, error: Exception) -> None:
+        self.withdraw()
+        self.is_answered, self.refusal = True, error
+        if self._is_asleep:
+            reschedule(self.task, NOTHING)
+
+    def take_refusal(self) -> Exception:
+        """Its traceback will refer to us, and a cycle would wait for the garbage collector."""
+        error, self.refusal = self.refusal, None
+        assert error is not None
+        return error
+
+    def grant(self, worker: Lender, session: Session) -> None:
+        self.worker, self.session, self.is_answered = worker, session, True
+        self.released = self.needs_cleanup = False
+        self.dropped = False  # a finalizer has scheduled its rollback
+        self._cleaned: trio.Event | None = None
+        holders, task = self.channel.holders, self.task
+        holders[task] = holders.get(task, 0) + 1
+        if self._is_asleep:
+            reschedule(task, NOTHING)
+
+    # While it holds the session.
 
     def release(self) -> None:
         """From here on, the session may be another transaction's."""
         self.released = True
-        self.owner.take_back(self)
+        holders = self.channel.holders
+        if count := holders.pop(self.task) - 1:
+            holders[self.task] = count
+        self.worker.take_back(self)
+
+    def mark_dropped(self) -> None:
+        self.dropped = True
 
     def request_cleanup(self) -> None:
         self.needs_cleanup = True
-        self.owner.wake()
+        self.worker.wake()
 
     async def cleaned_up(self) -> None:
         """Until the worker has done what was requested, which takes at most `grace`."""

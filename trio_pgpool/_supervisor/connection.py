@@ -8,24 +8,26 @@ from dataclasses import dataclass
 import asyncpg
 import trio
 
-from .. import _wire as wire
 from .._backoff import jittered
 from .._config import Endpoint, Limits
+from .._connect import ServerInfo, end_stray_session, log_in, read_server_info
 from .._errors import PoolClosed, describe
 from .._log import logger
+from .._session import Session, look_at_catalog
+from .._transport import Poller
 from .primary import Member
 from .server_state import ServerState
 
 
 @dataclass
 class LoginHooks:
-    last_step: Callable[[wire.Session], Awaitable[None]] | None = None
+    last_step: Callable[[Session], Awaitable[None]] | None = None
     logged_in: Callable[[Endpoint, float], None] | None = None  # with the seconds that it took
 
 
 class Connection:
     def __init__(
-        self, name: str, server: ServerState, limits: Limits, poller: wire.Poller, hooks: LoginHooks
+        self, name: str, server: ServerState, limits: Limits, poller: Poller, hooks: LoginHooks
     ) -> None:
         self.retire_at = math.inf
         self._name = name
@@ -34,17 +36,15 @@ class Connection:
         self._poller = poller
         self._hooks = hooks
         self._member: Member | None = None
-        self._stray: wire.ServerInfo | None = None  # an earlier session, which may live on
+        self._stray: ServerInfo | None = None  # an earlier session, which may live on
         self._close_by = math.inf
         self._closing = trio.CancelScope()
 
-    async def log_in(self) -> wire.Session:
+    async def log_in(self) -> Session:
         server = self._server
         generation = server.generation
         started, term, search = trio.current_time(), server.primary.term, server.primary.search()
-        login = await wire.log_in(
-            server.endpoint, self._poller, server.databases, self._finish, search
-        )
+        login = await log_in(server.endpoint, self._poller, server.databases, self._finish, search)
         self._member = server.primary.join(login, term, self._limits, self._poller)
         if generation != server.generation:
             server.primary.outdate(login.session)
@@ -55,9 +55,9 @@ class Connection:
             self._hooks.logged_in(server.endpoint, now - started)
         return login.session
 
-    async def _finish(self, session: wire.Session) -> None:
+    async def _finish(self, session: Session) -> None:
         if self._stray is not None:
-            await wire.end_stray_session(session, self._stray)
+            await end_stray_session(session, self._stray)
             self._stray = None
         if self._hooks.last_step is not None:
             await self._hooks.last_step(session)
@@ -65,6 +65,7 @@ class Connection:
     def is_due(self, now: float) -> bool:
         """Between transactions: should it be replaced?"""
         assert self._member is not None
+        self._member.login.session.access_was_checked()
         return self._server.primary.is_outdated(self._member) or now >= self.retire_at
 
     async def ping(self) -> None:
@@ -72,7 +73,7 @@ class Connection:
         assert member is not None
         session, asked = member.login.session, self._server.endpoint.target.session_attrs
         with _pinging(session, self._limits.grace):
-            info = await wire.read_server_info(session)
+            info = await read_server_info(session)
             primary.note(member, info.read_only)
             if asked and info.mismatch(member.login.accepted_as):
                 primary.mismatched(member)
@@ -81,7 +82,7 @@ class Connection:
         assert self._member is not None
         session = self._member.login.session
         with _pinging(session, math.inf):  # a look has a time limit of its own
-            await wire.look_at_catalog(session, self._limits.grace, only_types=only_types)
+            await look_at_catalog(session, self._limits.grace, only_types=only_types)
 
     async def check_types(self) -> None:
         """One connection at a time, since the answer serves them all."""
@@ -120,7 +121,7 @@ class Connection:
 
 
 @contextlib.contextmanager
-def _pinging(session: wire.Session, seconds: float) -> Iterator[None]:
+def _pinging(session: Session, seconds: float) -> Iterator[None]:
     """The session is given up if the block fails, or takes too long."""
     try:
         with trio.move_on_after(seconds) as scope:

@@ -13,9 +13,11 @@ from dataclasses import replace
 import asyncpg
 import trio
 
-from .. import _wire as wire
 from .._config import Endpoint, Limits
+from .._connect import read_server_info
 from .._errors import PoolError
+from .._routes import ON_PRIMARY
+from .._session import Session
 from .connection import LoginHooks
 from .supervisor import Supervisor
 
@@ -32,27 +34,27 @@ def on_a_primary(endpoint: Endpoint) -> Endpoint:
     return replace(endpoint, target=replace(target, session_attrs=attrs))
 
 
-async def ask_primary(session: wire.Session, expression: str) -> str:
+async def ask_primary(session: Session, expression: str) -> str:
     """One value, as text. The comment keeps Pgpool-II from asking a standby."""
-    (value,) = await wire.ask_values(session, f"{wire.ON_PRIMARY}SELECT {expression}", 1)
+    (value,) = await session.query_values(f"{ON_PRIMARY}SELECT {expression}", 1)
     return value
 
 
-async def process_id(session: wire.Session) -> str:
+async def process_id(session: Session) -> str:
     return await ask_primary(session, "pg_catalog.pg_backend_pid()")
 
 
-async def leave_clean(session: wire.Session, sql: str) -> None:
+async def leave_clean(session: Session, sql: str) -> None:
     """Before logging out of a pooler, since not every one resets a session that it takes back."""
     with contextlib.suppress(PoolError, asyncpg.PostgresError):
         while session.is_running:  # noqa: ASYNC110 (a ping's reply wakes only its sender)
             await trio.sleep(0.005)
-        await wire.ask_values(session, sql, 0)
+        await session.query_values(sql, 0)
 
 
-async def require_dedicated(session: wire.Session, endpoint: Endpoint, caller: str) -> None:
+async def require_dedicated(session: Session, endpoint: Endpoint, caller: str) -> None:
     """As a login's last step, where a `ValueError` is a refusal that waiting will not mend."""
-    if (await wire.read_server_info(session)).standby:
+    if (await read_server_info(session)).standby:
         raise ValueError(f"it is a standby, and {caller} needs the primary")
     if session.pooled and not await keeps_session(session, endpoint):
         raise ValueError(
@@ -61,18 +63,18 @@ async def require_dedicated(session: wire.Session, endpoint: Endpoint, caller: s
         )
 
 
-async def keeps_session(session: wire.Session, endpoint: Endpoint) -> bool:
+async def keeps_session(session: Session, endpoint: Endpoint) -> bool:
     """Does whatever is in between keep this client on one session? Logs in once more to see."""
     channel = f"trio_pgpool_{secrets.token_hex(8)}"
     # RDS Proxy stops sharing a session once it has seen a LISTEN. Rolled back, this has no effect.
-    await wire.ask_values(session, f"BEGIN; LISTEN {channel}; ROLLBACK", 0)
+    await session.query_values(f"BEGIN; LISTEN {channel}; ROLLBACK", 0)
     pid = await process_id(session)
     # A pooler that takes its sessions in turn shows itself here.
     if await process_id(session) != pid:
         return False
     kept = False
 
-    async def compare(other: wire.Session) -> None:
+    async def compare(other: Session) -> None:
         nonlocal kept
         # A quiet one that prefers the session used last gives ours to the other client.
         if await process_id(other) != pid and await process_id(session) == pid:
@@ -90,24 +92,24 @@ async def keeps_session(session: wire.Session, endpoint: Endpoint) -> bool:
 
 
 async def _hears(
-    session: wire.Session, pid: str, sender: wire.Session, channel: str, patience: float
+    session: Session, pid: str, sender: Session, channel: str, patience: float
 ) -> bool:
     heard = trio.Event()
     # Shielded, so that a LISTEN that was sent is also taken back.
     with trio.fail_after(3 * patience) as scope:
         scope.shield = True
-        await wire.listen(session, f"LISTEN {channel}", lambda *_: heard.set())
+        await session.listen(f"LISTEN {channel}", lambda *_: heard.set())
         try:
-            await wire.ask_values(sender, f"NOTIFY {channel}", 0)
+            await sender.query_values(f"NOTIFY {channel}", 0)
             with trio.move_on_after(patience):
                 await heard.wait()
             in_time = heard.is_set()  # our next request could bring it from a shared session too
         finally:
             # So far we have had the same session each time, so the first try nearly always does.
             for _ in range(_UNLISTEN_TRIES):
-                await wire.ask_values(session, f"BEGIN; UNLISTEN {channel}", 0)
+                await session.query_values(f"BEGIN; UNLISTEN {channel}", 0)
                 reached = await process_id(session)
-                await wire.ask_values(session, "COMMIT", 0)
+                await session.query_values("COMMIT", 0)
                 if reached == pid:
                     break
     return in_time

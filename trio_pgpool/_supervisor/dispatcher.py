@@ -1,6 +1,8 @@
 """Gives each request a session, or refuses it."""
 
+from collections import Counter
 from math import inf
+from operator import attrgetter
 from threading import get_ident
 from typing import NoReturn
 
@@ -8,18 +10,17 @@ import trio
 from trio import current_effective_deadline
 from trio.lowlevel import (
     Task,
-    cancel_shielded_checkpoint,
     checkpoint,
     checkpoint_if_cancelled,
     current_task,
     enable_ki_protection,
-    wait_task_rescheduled,
 )
 
 from .._config import BeginOptions, Limits
 from . import refusals
-from .channel import Request, RequestChannel, pool_closed
+from .channel import Receiver, RequestChannel, channel_of, pool_closed
 from .checkout import Checkout
+from .server_state import ServerState
 
 _TIMEOUTS_PER_TURN = 100
 
@@ -27,12 +28,15 @@ _TIMEOUTS_PER_TURN = 100
 class Dispatcher:
     def __init__(self, limits: Limits) -> None:
         holders: dict[Task, int] = {}
-        self.writes = RequestChannel(limits, holders)
-        self.reads = RequestChannel(limits, holders)  # for replicas
-        self.writes.siblings = self.reads.siblings = self._channels = [self.writes, self.reads]
+        self._channels: list[RequestChannel] = []
+        self.writes = RequestChannel(limits, holders, self._channels)
+        self.reads = RequestChannel(limits, holders, self._channels)  # for replicas
+        self._channels += [self.writes, self.reads]
         self.writes.queue.share_limit(self.reads.queue)
         self.closing = False
         self.timeouts = self.overloads = 0
+        self.lent = Counter[ServerState]()  # how often a connection to each server was
+        self._is_closed = False  # also to submitted work
         self._limits = limits
         self._thread = get_ident()  # which runs no other `trio.run` until the pool has closed
         self._now = trio.lowlevel.current_clock().current_time
@@ -45,51 +49,68 @@ class Dispatcher:
         if get_ident() != self._thread:
             raise RuntimeError("a pool serves one trio.run; from a thread, use trio.from_thread")
 
-    async def check_out(self, options: BeginOptions, background: bool) -> Checkout:
-        if self.closing and (self.writes.stopped or not background):
+    async def check_out(self, options: BeginOptions, *, background: bool) -> Checkout:
+        """It checks for cancellation, but lets other tasks run only if it has to wait."""
+        if self.closing and (self._is_closed or not background):
             raise pool_closed()
-        self.check_thread()
+        if get_ident() != self._thread:
+            self.check_thread()
         channel = self.reads if options.replica and self.reads.is_available else self.writes
         deadline = current_effective_deadline()
-        if deadline == -inf or channel.parked:
-            # A cancelled task must take nobody's place, and one that is served at once won't sleep.
+        if deadline == -inf:  # a cancelled task must take nobody's place
             await checkpoint_if_cancelled()
-        task = current_task()
-        request = Request(channel, task, options.queue_key, self._now(), deadline, background)
+        task, now = current_task(), self._now()
+        request = Checkout(channel, task, options.queue_key, now, deadline, background=background)
         channel.queue.add(request)
         if channel.parked or channel.resting:
-            channel.dispatch()
-        if request.outcome is None:
+            self.lend(channel, now)
+        if not request.is_answered:
             task.custom_sleep_data = request  # for `is_deadlocked`
-            waiting = len(self.writes.queue.waiters) + len(self.reads.queue.waiters)
-            if refusals.is_deadlocked(request):
+            if refusals.is_deadlocked(request, channel):
                 request.refuse(refusals.deadlock(request))
-            elif waiting > self._limits.max_waiting:
+            elif self.tasks_waiting > self._limits.max_waiting:
                 self._shed(request)
-        if request.outcome is None:
-            if not channel.timer_is_set:
-                channel.set_timer(request)
-            request.asleep = True
-            await wait_task_rescheduled(request.withdraw)
-        else:
-            task.custom_sleep_data = None
-            await cancel_shielded_checkpoint()
-        # The checkout refers to the request, and a cycle would wait for the garbage collector.
-        outcome, request.outcome = request.outcome, None
-        if isinstance(outcome, Checkout):
-            return outcome
-        assert outcome is not None
-        try:
-            raise outcome
-        finally:
-            del outcome
+            if request.is_answered:
+                task.custom_sleep_data = None
+                await checkpoint()  # or a caller that tries again at once would starve the others
+            else:
+                if not channel.timer_is_set:
+                    channel.set_timer(request)
+                await request.answered()
+        if request.refusal is not None:
+            raise request.take_refusal()
+        return request
 
-    def _shed(self, newcomer: Request) -> None:
+    def lend(self, channel: RequestChannel, now: float, checked: Receiver | None = None) -> None:
+        """Serve those who wait with the free workers, and have more log in if they are too few.
+
+        `checked` is a worker that has just made sure of its own session.
+        """
+        queue, parked = channel.queue, channel.parked
+        while parked and queue.waiters:
+            if self._limits.idle_timeout is None:
+                worker = next(iter(parked))
+            else:  # were they to take turns, a trickle of requests would keep them all logged in
+                worker = max(parked, key=attrgetter("used_at"))
+            if worker is not checked and not (
+                worker.session.is_ready() and now < worker.replace_at
+            ):
+                worker.wake()  # to see to what is in the way
+                continue
+            if (request := queue.pop(now)) is None:
+                return
+            del parked[worker]
+            self.lent[worker.server] += 1
+            worker.serve(request, now)
+        if channel.resting and queue.waiters:
+            channel.wake_resting()
+
+    def _shed(self, newcomer: Checkout) -> None:
         """Refuse a request of the key with the longest queue, unless room is about to be made."""
-        channel, key = newcomer.channel, newcomer.key
+        channel, key = channel_of(newcomer), newcomer.key
         coming = [w for w in channel.workers if w.is_nearly_free]
         if channel.queue.room(newcomer.group) <= 0:
-            coming = [w for w in coming if w.checkout and w.checkout.request.key == key]
+            coming = [w for w in coming if w.checkout and w.checkout.key == key]
         if self.tasks_waiting - len(coming) <= self._limits.max_waiting:
             return
         queue, group = channel.queue, newcomer.group
@@ -108,7 +129,7 @@ class Dispatcher:
                 self._expire(await channel.next_expired())
             await checkpoint()
 
-    def _expire(self, request: Request) -> None:
+    def _expire(self, request: Checkout) -> None:
         self.timeouts += 1
         request.refuse(refusals.timeout(self._limits.wait_timeout, request))
 
@@ -119,16 +140,16 @@ class Dispatcher:
         if self.reads.queue.waiters and not self.reads.is_available:
             self.writes.take_over(self.reads)
         for channel in self._channels:
-            channel.dispatch()
+            self.lend(channel, self._now())
             for request in reversed(list(channel.queue.nested)):
-                if refusals.is_deadlocked(request):
+                if refusals.is_deadlocked(request, channel):
                     request.refuse(refusals.deadlock(request))
 
     def close(self, *, background_too: bool) -> None:
         """Refuse the requests that wait, and all later ones."""
         self.closing = True
+        self._is_closed |= background_too
         for channel in self._channels:
-            channel.stopped |= background_too
             for request in list(channel.queue.waiters):
-                if channel.stopped or not request.background:
+                if self._is_closed or not request.background:
                     request.refuse(pool_closed())

@@ -14,10 +14,12 @@ from typing import Literal, TypeAlias
 
 import trio
 
-from .. import _wire as wire
 from .._backoff import delays
 from .._config import Endpoint, Limits
+from .._connect import Login, Search, visit
 from .._log import logger
+from .._session import Session, says_read_only
+from .._transport import Address, Poller
 
 StartTask: TypeAlias = Callable[[Callable[[], Awaitable[object]], str], None]
 Refusal: TypeAlias = Literal["moved", "read-only"]
@@ -31,9 +33,9 @@ _BALANCED_WITHIN = 30.0
 class Member:
     """A session that is logged in, with what it takes to make another like it."""
 
-    login: wire.Login
+    login: Login
     limits: Limits
-    poller: wire.Poller
+    poller: Poller
     term: int
     read_only: bool  # as far as we know
     reported: bool  # what `says_read_only` last gave
@@ -48,7 +50,7 @@ class Primary:
         warn: Callable[[str], None],
     ) -> None:
         self.term = 0
-        self.members: dict[wire.Session, Member] = {}
+        self.members: dict[Session, Member] = {}
         self.peers: list[Primary] = []  # of the pool's other servers that take writes
         self._endpoint = endpoint
         self._start_task = start_task
@@ -57,7 +59,7 @@ class Primary:
         self._falls_back = endpoint.target.session_attrs is None and not endpoint.replica
         self._wants_primary = endpoint.session_attrs in ("read-write", "primary")
         self._stays = self._wants_primary and not endpoint.target.shuffle_hosts
-        self._home: wire.Route | None = None
+        self._home: Address | None = None
         self._server = ""  # when the one at home started, which tells it from any other
         self._switches: deque[float] = deque(maxlen=4)  # when home last led to another server
         self._read_only = False  # no host is known to take writes
@@ -67,16 +69,16 @@ class Primary:
 
     # Logins.
 
-    def search(self) -> wire.Search:
+    def search(self) -> Search:
         if not self._wants_primary:
-            return wire.Search()
+            return Search()
         first = self._home if self._stays or self._read_only else None
-        return wire.Search(first, self._read_only, lambda: _in_use([self, *self.peers]))
+        return Search(first, self._read_only, lambda: _in_use([self, *self.peers]))
 
-    def join(self, login: wire.Login, term: int, limits: Limits, poller: wire.Poller) -> Member:
+    def join(self, login: Login, term: int, limits: Limits, poller: Poller) -> Member:
         """For a login that began in that term."""
         session, server = login.session, login.server
-        reported = wire.says_read_only(session, server.standby)
+        reported = says_read_only(session, server.standby)
         member = Member(login, limits, poller, self.term, server.read_only, reported)
         self.members[session] = member
         if not self._wants_primary:
@@ -97,7 +99,7 @@ class Primary:
     def leave(self, member: Member) -> None:
         del self.members[member.login.session]
 
-    def outdate(self, session: wire.Session | None = None) -> None:
+    def outdate(self, session: Session | None = None) -> None:
         """Have it replaced between transactions. By default, all of them."""
         for member in self.members.values():
             if session in (None, member.login.session):
@@ -111,7 +113,7 @@ class Primary:
         self._looked.set()
         self._wake()
 
-    def _settle(self, login: wire.Login, read_only: bool) -> None:
+    def _settle(self, login: Login, read_only: bool) -> None:
         """This login is the latest word on where to be."""
         place, server = login.place, login.server.server_started_at
         has_moved = self._stays and self._server not in ("", server)
@@ -150,7 +152,7 @@ class Primary:
     def is_outdated(self, member: Member) -> bool:
         """Should it be replaced, given what its server has reported since we last looked?"""
         login = member.login
-        if wire.says_read_only(login.session, login.server.standby) is not member.reported:
+        if says_read_only(login.session, login.server.standby) is not member.reported:
             member.reported = not member.reported
             self.note(member, member.reported)
         return member.term != self.term
@@ -175,7 +177,7 @@ class Primary:
             self._warn("the server has changed its role, so all connections move")
             self.forget()
 
-    async def write_refused(self, session: wire.Session) -> Refusal | None:
+    async def write_refused(self, session: Session) -> Refusal | None:
         """Why the server refused a write. None if it takes writes, or was never meant to."""
         member = self.members.get(session)
         if member is None or self._endpoint.replica:
@@ -201,8 +203,8 @@ class Primary:
         """Is this session's server read-only? Its failed transaction can take no question."""
         session, server = member.login.session, member.login.server
         if not (server.behind_pooler or session.pooled):
-            return wire.says_read_only(session, server.standby)
-        found: list[wire.Login | None] = []
+            return says_read_only(session, server.standby)
+        found: list[Login | None] = []
         done = trio.Event()
 
         async def ask() -> None:
@@ -242,7 +244,7 @@ class Primary:
         self._looking = False
         self._looked.set()
 
-    async def _find_writable(self, like: Member) -> wire.Login | None:
+    async def _find_writable(self, like: Member) -> Login | None:
         home, is_standby = self._home, like.login.server.standby
         if is_standby and self._needs_writes and not self._looked.is_set():
             # We have just lost the primary, so a promotion may be under way. Refused writes wait
@@ -269,12 +271,12 @@ class Primary:
             self._wake()
 
     async def _look(
-        self, like: Member, wanted: Callable[[wire.Route], bool], attrs: str = "read-write"
-    ) -> wire.Login | None:
-        return await wire.visit(self._endpoint, like.poller, wanted, attrs, like.limits.grace)
+        self, like: Member, wanted: Callable[[Address], bool], attrs: str = "read-write"
+    ) -> Login | None:
+        return await visit(self._endpoint, like.poller, wanted, attrs, like.limits.grace)
 
 
-def _in_use(primaries: list[Primary]) -> set[wire.Route]:
+def _in_use(primaries: list[Primary]) -> set[Address]:
     """Where their sessions that take writes are."""
     return {
         member.login.place

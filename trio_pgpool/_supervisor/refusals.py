@@ -8,23 +8,25 @@ from collections import Counter
 import trio
 
 from .._errors import PoolDeadlock, PoolOverloaded, PoolTimeout
-from .channel import Receiver, Request
+from .channel import Receiver, RequestChannel, channel_of
+from .checkout import Checkout
+from .worker_states import RETIRING, UP
 
 
-def is_deadlocked(request: Request) -> bool:
+def is_deadlocked(request: Checkout, channel: RequestChannel) -> bool:
     """Does it wait only for tasks that wait, in the end, only for each other?"""
     if not request.nested:
         # It can still hold a connection of another pool. This look is all that most requests pay.
-        held = request.channel.workers[0].checkout
-        if held is None or held.released or type(held.task.custom_sleep_data) is not Request:
+        held = channel.workers[0].checkout
+        if held is None or held.released or type(held.task.custom_sleep_data) is not Checkout:
             return False
-    stuck, channels = {request}, list(request.channel.siblings)
-    for channel in channels:
-        for worker in channel.workers:
+    stuck, channels = {request}, list(channel.siblings)
+    for one in channels:
+        for worker in one.workers:
             if wanted := _wanted_by_holder(worker):
                 stuck.add(wanted)
-                if wanted.channel not in channels:
-                    channels += wanted.channel.siblings
+                if channel_of(wanted) not in channels:
+                    channels += channel_of(wanted).siblings
     # Assume that all of them are stuck, and strike out those who then still have a way forward.
     while request in stuck:
         if not (free := _with_a_way_forward(stuck)):
@@ -33,13 +35,13 @@ def is_deadlocked(request: Request) -> bool:
     return False
 
 
-def _with_a_way_forward(stuck: set[Request]) -> set[Request]:
+def _with_a_way_forward(stuck: set[Checkout]) -> set[Checkout]:
     free = set()
-    for channel in {request.channel for request in stuck}:
-        if all(w.retiring or _wanted_by_holder(w) in stuck for w in channel.workers):
+    for channel in {channel_of(request) for request in stuck}:
+        if all(w.state in RETIRING or _wanted_by_holder(w) in stuck for w in channel.workers):
             continue
         kept = Counter(
-            worker.checkout.request.key
+            worker.checkout.key
             for sibling in channel.siblings
             for worker in sibling.workers
             if worker.checkout and _wanted_by_holder(worker) in stuck
@@ -49,19 +51,19 @@ def _with_a_way_forward(stuck: set[Request]) -> set[Request]:
     return free
 
 
-def _wanted_by_holder(worker: Receiver) -> Request | None:
+def _wanted_by_holder(worker: Receiver) -> Checkout | None:
     held = worker.checkout
     if held is None or held.released or held.dropped:
         return None
     wanted = held.task.custom_sleep_data
-    return wanted if type(wanted) is Request and wanted in wanted.channel.queue.waiters else None
+    return wanted if type(wanted) is Checkout and wanted in wanted.channel.queue.waiters else None
 
 
-def deadlock(request: Request) -> PoolDeadlock:
+def deadlock(request: Checkout) -> PoolDeadlock:
     which = " that its queue_key may hold (max_per_key)" if _is_at_limit(request) else ""
     return PoolDeadlock(
         f"every connection{which} is held by a task that waits for another one; pass the open "
-        f"transaction down instead of starting a second. {_holders(request.channel.workers)}"
+        f"transaction down instead of starting a second. {_holders(channel_of(request).workers)}"
     )
 
 
@@ -72,13 +74,13 @@ def overloaded(waiting: int, of_that_key: int) -> PoolOverloaded:
     return PoolOverloaded(f"{message}; shed some load")
 
 
-def timeout(seconds: float, request: Request) -> PoolTimeout:
-    workers = request.channel.workers
+def timeout(seconds: float, request: Checkout) -> PoolTimeout:
+    workers = channel_of(request).workers
     opening = f"no connection within {seconds:g} s (wait_timeout)."
     for server in dict.fromkeys(worker.server for worker in workers):
         if silence := server.silence():
             return PoolTimeout(f"{opening} {silence}.")
-    down = [w.server for w in workers if not (w.is_up or w in request.channel.resting)]
+    down = [w.server for w in workers if not (w.state in UP or w in channel_of(request).resting)]
     if _is_at_limit(request):
         cause = (
             f"This transaction's queue_key already holds {request.channel.queue.max_per_key}, "
@@ -95,13 +97,13 @@ def timeout(seconds: float, request: Request) -> PoolTimeout:
     return PoolTimeout(" ".join(filter(None, (opening, cause, _keys(request), _holders(workers)))))
 
 
-def _is_at_limit(request: Request) -> bool:
+def _is_at_limit(request: Checkout) -> bool:
     return request.channel.queue.room(request.group) <= 0
 
 
-def _keys(request: Request) -> str:
+def _keys(request: Checkout) -> str:
     """Whether one key holds the pool."""
-    held = Counter(w.checkout.request.group for w in request.channel.workers if w.checkout)
+    held = Counter(w.checkout.group for w in channel_of(request).workers if w.checkout)
     if not held or _is_at_limit(request):
         return ""
     [(group, most)] = held.most_common(1)
@@ -113,9 +115,7 @@ def _keys(request: Request) -> str:
 
 
 def _holders(workers: list[Receiver]) -> str:
-    starts = sorted(
-        (w.checkout.request.served_at, w.checkout.task.name) for w in workers if w.checkout
-    )
+    starts = sorted((w.checkout.served_at, w.checkout.task.name) for w in workers if w.checkout)
     now = trio.current_time()
     held = ", ".join(f"{name!r} for {now - since:.1f} s" for since, name in starts[:10])
     return held and f"Held by {held}."

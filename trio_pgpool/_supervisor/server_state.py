@@ -9,8 +9,8 @@ from .._config import Endpoint
 from .._errors import ConnectError, PoolError
 from .._log import QuietLog, logger
 from .._prepared import Databases
+from .._session import Session
 from .._steps import Steps, run_steps
-from .._wire import Session
 from .primary import Primary, StartTask
 
 
@@ -25,7 +25,6 @@ class ServerState:
         self.generation = 0  # a login that began in an earlier one is made again
         self.on_recycle: list[Callable[[], None]] = []
         self.last_failure: ConnectError | None = None
-        self.transactions = 0
         self.logins = 0
         self.failed_logins = 0
         self.connections_lost = 0
@@ -94,5 +93,5 @@ def server_states(
     ]
     writers = [server.primary for server in servers if not server.endpoint.replica]
     for primary in writers:
-        primary.peers = [other for other in writers if other is not primary]
+        primary.peers.extend(other for other in writers if other is not primary)
     return servers

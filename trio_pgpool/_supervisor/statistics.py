@@ -58,7 +58,8 @@ def pool_statistics(
     servers: list[ServerState], workers: list[Worker], dispatcher: Dispatcher
 ) -> PoolStatistics:
     parts = tuple(
-        _server_statistics(server, [w for w in workers if w.server is server]) for server in servers
+        _server_statistics(server, [w for w in workers if w.server is server], dispatcher)
+        for server in servers
     )
     sums = {
         name: sum(getattr(part, name) for part in parts)
@@ -73,7 +74,9 @@ def pool_statistics(
     )
 
 
-def _server_statistics(server: ServerState, workers: list[Worker]) -> ServerStatistics:
+def _server_statistics(
+    server: ServerState, workers: list[Worker], dispatcher: Dispatcher
+) -> ServerStatistics:
     states = Counter(worker.counts_as for worker in workers)
     return ServerStatistics(
         name=server.endpoint.name,
@@ -84,7 +87,7 @@ def _server_statistics(server: ServerState, workers: list[Worker]) -> ServerStat
         connecting=states["connecting"],
         closed=states["closed"],
         tasks_waiting=len(workers[0].channel.queue.waiters),
-        transactions=server.transactions,
+        transactions=dispatcher.lent[server],
         logins=server.logins,
         failed_logins=server.failed_logins,
         connections_lost=server.connections_lost,

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -10,7 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from .._config import Endpoint, Limits
 from .._errors import ConnectError, describe, involves, is_only, sole
 from .._log import logger
-from .._wire import Poller
+from .._transport import Poller
 from .channel import pool_closed
 from .connection import Connection, LoginHooks
 from .dispatcher import Dispatcher
@@ -18,6 +19,7 @@ from .server_state import ServerState, server_states
 from .statistics import PoolStatistics, pool_statistics
 from .telemetry import PoolObserver, Telemetry
 from .worker import Worker
+from .worker_states import RETIRING, UP
 
 _SECONDS_AFTER_CTRL_C = 0.5
 # Enough to read a small catalog, so that the first transactions are as fast as later ones.
@@ -35,7 +37,7 @@ class Supervisor:
         *,
         runs_transactions: bool = True,
     ) -> None:
-        self._hooks = hooks = hooks or LoginHooks()
+        self._hooks = hooks or LoginHooks()
         self.limits = limits
         self.dispatcher = Dispatcher(limits)
         self._kind = kind
@@ -50,14 +52,14 @@ class Supervisor:
         self._changed = trio.lowlevel.ParkingLot()
         self._scope = trio.CancelScope()
         self._numbers = {server: itertools.count(1) for server in self._servers}
+        self.observer: PoolObserver | None = None
+        if telemetry is not None:
+            self.observer = telemetry._observe(endpoints, self.statistics)
+            self._hooks = replace(self._hooks, logged_in=self.observer.logged_in)
         for server in self._servers:
             server.on_recycle.append(self._on_change)
             for _ in range(server.endpoint.size):
                 self._add_worker(server)
-        self.observer: PoolObserver | None = None
-        if telemetry is not None:
-            self.observer = telemetry._observe(endpoints, self.statistics)
-            hooks.logged_in = self.observer.logged_in
 
     @property
     def closing(self) -> bool:
@@ -75,11 +77,10 @@ class Supervisor:
             if server.endpoint.has_own_size:
                 continue
             # One that is to end after its transaction can still be kept on.
-            workers = [w for w in self._workers if w.server is server]
-            workers = [w for w in workers if w.checkout or not w.retiring]
-            workers.sort(key=lambda w: (w.retiring, w.checkout is None, not w.is_up))
+            workers = [w for w in self._workers if w.server is server and w.state != "retired"]
+            workers.sort(key=lambda w: (w.state in RETIRING, w.checkout is None, w.state not in UP))
             for worker in workers[:size]:
-                worker.retiring = False
+                worker.keep()
             for worker in workers[size:]:
                 worker.retire()
             for _ in range(size - len(workers)):
@@ -89,17 +90,19 @@ class Supervisor:
 
     @property
     def writable_size(self) -> int:
-        return sum(not worker.retiring for worker in self.dispatcher.writes.workers)
+        return sum(worker.state not in RETIRING for worker in self.dispatcher.writes.workers)
 
     def _add_worker(self, server: ServerState) -> Worker:
         channel = self.dispatcher.reads if server.endpoint.replica else self.dispatcher.writes
         name = f"trio_pgpool {self._kind} {server.endpoint.name} #{next(self._numbers[server])}"
         connection = Connection(name, server, self.limits, self._poller, self._hooks)
-        worker = Worker(name, server, connection, channel, self.limits, self._on_change)
+        worker = Worker(
+            name, server, connection, self.dispatcher, channel, self.limits, self._on_change
+        )
         self._workers.append(worker)
         channel.workers.append(worker)
-        server.on_recycle.append(worker.wake_if_parked)
-        self._poller.connections = max(self._poller.connections, len(self._workers))
+        server.on_recycle.append(worker.review)
+        self._poller.expect_connections(len(self._workers))
         return worker
 
     @enable_ki_protection
@@ -107,7 +110,7 @@ class Supervisor:
         await worker.run()  # which returns only when it has retired
         self._workers.remove(worker)
         worker.channel.workers.remove(worker)
-        worker.server.on_recycle.remove(worker.wake_if_parked)
+        worker.server.on_recycle.remove(worker.review)
         self._on_change()
 
     def statistics(self) -> PoolStatistics:
@@ -126,7 +129,7 @@ class Supervisor:
 
     async def require_server(self) -> None:
         """Until each worker has had its first try. Raises if no writable one got in."""
-        await self.until(lambda: all(worker.tried for worker in self._workers))
+        await self.until(lambda: all(worker.state != "starting" for worker in self._workers))
         servers = [server for server in self._servers if not server.endpoint.replica]
         failures = [server.last_failure for server in servers if server.last_failure]
         if failures and not any(server.logins for server in servers):

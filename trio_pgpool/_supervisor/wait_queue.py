@@ -94,6 +94,7 @@ class WaitQueue(Generic[W]):
         self._partner: WaitQueue[W] | None = None
         self._count = 0
         self._changed: set[Group[W]] = set()  # since the rankings were last told
+        self._is_ranked = False  # the rankings may hold groups
         self._spare: Group[W] | None = None
         self._holding_times: deque[float] = deque(maxlen=_RECENT)
         self._usual = self._unsampled = 0.0  # nine in ten of those; the time held since the last
@@ -112,7 +113,6 @@ class WaitQueue(Generic[W]):
     def add(self, waiter: W) -> None:
         group = self.groups.get(waiter.key)
         if group is None:
-            # With many keys nearly each request makes a group and drops one, so we reuse it.
             group, self._spare = self._spare or Group(), None
             group.key = waiter.key
             self.groups[waiter.key] = group
@@ -125,8 +125,16 @@ class WaitQueue(Generic[W]):
         self._changed.add(group)
 
     def discard(self, waiter: W) -> None:
-        self._remove(waiter)
-        self._touch(waiter.group)
+        group = waiter.group
+        del self.waiters[waiter], (group.untimed if waiter.deadline == inf else group.timed)[waiter]
+        self.nested.pop(waiter, None)
+        if group.held or group.waiting:
+            self._changed.add(group)
+            return
+        del self.groups[group.key]
+        self._changed.discard(group)
+        if not self.groups:
+            self._clear_rankings()
 
     def take_over(self, other: WaitQueue[W]) -> None:
         """Take in all its waiters, each at the place that its age earns."""
@@ -159,7 +167,9 @@ class WaitQueue(Generic[W]):
             if chosen is None:
                 return None
             waiter, group = chosen, chosen.group
-        self._remove(waiter)
+        del waiters[waiter], (group.untimed if waiter.deadline == inf else group.timed)[waiter]
+        if waiter.nested:
+            del self.nested[waiter]
         waiter.served_at = now
         group.held += 1
         group.passed_over_at = inf
@@ -179,7 +189,15 @@ class WaitQueue(Generic[W]):
         group.held -= 1
         if self._partner:
             self._partner._held_elsewhere_changed(group.key)
-        self._touch(group)
+        if group.held or group.untimed or group.timed:
+            self._changed.add(group)
+            return
+        # With many keys nearly each request makes a group and drops one, so we reuse it.
+        del self.groups[group.key]
+        self._changed.discard(group)
+        group.key, group.passed_over_at, self._spare = None, inf, group
+        if self._is_ranked and not self.groups:
+            self._clear_rankings()
 
     def room(self, group: Group[W]) -> float:
         """How many more connections the key may take."""
@@ -271,25 +289,13 @@ class WaitQueue(Generic[W]):
         for ranking in self._rankings:
             ranking.note(self._changed)
         self._changed.clear()
+        self._is_ranked = True
 
     def _held_elsewhere_changed(self, key: Hashable) -> None:
         if group := self.groups.get(key):
             self._changed.add(group)
 
-    def _remove(self, waiter: W) -> None:
-        del self.waiters[waiter]
-        del (waiter.group.untimed if waiter.deadline == inf else waiter.group.timed)[waiter]
-        if waiter.nested:
-            del self.nested[waiter]
-
-    def _touch(self, group: Group[W]) -> None:
-        """Note that it has changed, or forget it if that was its last transaction."""
-        if group.held or group.untimed or group.timed:
-            self._changed.add(group)
-            return
-        del self.groups[group.key]
-        self._changed.discard(group)
-        group.key, group.passed_over_at, self._spare = None, inf, group
-        if not self.groups:
-            for ranking in self._rankings:
-                ranking.clear()
+    def _clear_rankings(self) -> None:
+        self._is_ranked = False
+        for ranking in self._rankings:
+            ranking.clear()

@@ -1,43 +1,39 @@
-"""The task that owns one connection: log in, park, serve, clean up, restart."""
+"""The task that owns one connection: it logs in, parks, cleans up, and restarts itself.
+
+A transaction that ends cleanly does not wake this task. Its session is lent and taken back by
+methods that other tasks call, which saves two task switches for each transaction.
+"""
 
 import contextlib
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import trio
 
-from .. import _wire as wire
 from .._backoff import delays
 from .._config import Limits
 from .._errors import ConnectError, PoolClosed, PoolError
-from .channel import Receiver, Request, RequestChannel
+from .._session import Session, clean_up, recover
+from .channel import RequestChannel
 from .checkout import Checkout
 from .connection import Connection
+from .dispatcher import Dispatcher
 from .server_state import ServerState
+from .worker_states import DORMANT, LOGGING_IN, RETIRING, TRANSITIONS, UP, State
 
-_FRESH = 0.002  # seconds
 _LOOKS_AFTER_USE = 60  # seconds. Then the catalog is left alone, so that the database can suspend.
-
-State: TypeAlias = Literal["closed", "resting", "connecting", "idle", "pinging", "busy", "cleaning"]
-
-TRANSITIONS: dict[State, tuple[State, ...]] = {
-    "closed": ("connecting", "resting"),
-    "resting": ("connecting",),
-    "connecting": ("idle", "closed"),
-    "idle": ("busy", "pinging", "closed"),
-    "pinging": ("idle", "closed"),
-    "busy": ("cleaning", "closed"),  # and stays busy when it passes straight to the next request
-    "cleaning": ("idle", "closed"),
-}
 
 
 class Worker:
+    session: Session  # while it is logged in
+
     def __init__(
         self,
         name: str,
         server: ServerState,
         connection: Connection,
+        dispatcher: Dispatcher,
         channel: RequestChannel,
         limits: Limits,
         on_change: Callable[[], None],
@@ -45,143 +41,168 @@ class Worker:
         self.name = name
         self.server = server
         self.channel = channel
-        self.state: State = "connecting"
+        self.state: State = "starting"
         self.checkout: Checkout | None = None
         self.used_at = inf
-        self.tried = False  # its first login has succeeded or failed
-        self.failing = False  # its last login failed
-        self.dormant = False  # it logged out for lack of use, and no login has ended since
-        self.retiring = False  # its task ends as soon as no transaction needs it
         self.stop = connection.abort
         self._connection = connection
+        self._dispatcher = dispatcher
         self._limits = limits
         self._on_change = on_change
         self._now = trio.lowlevel.current_clock().current_time
         self._send, self._receive = trio.open_memory_channel[None](0)
-        self._session: wire.Session | None = None
         self._life = trio.CancelScope()
         self._pauses = delays(*limits.reconnect_delay)
-        self._steady_at = inf
-        self._resetting_since = inf  # the block is over, and only the reset's reply is owed
+        self._steady_at = inf  # a session that is lost after this starts the back-off afresh
+        self._pinged_at = -inf
+        self.replace_at = -inf  # from then on, our task must see the session before it is lent
+        self._reset_due_at = inf
+        # While it serves, our task looks this often for what has become due.
+        self._period = min(limits.grace, limits.health_interval, limits.idle_timeout or inf)
+        self._alarm, self._alarm_at = trio.CancelScope(), -inf
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         with self._life:
-            while True:
+            while self.state != "retired":
                 pause = 0.0  # unless it failed, a connection is replaced at once
                 try:
-                    session = await self._log_in()
-                    while await self._park(session):
-                        await self._serve(session)
-                        await self._clean_up(session)
+                    await self._log_in()
+                    await self._supervise()
                 except PoolError as error:
                     pause = self._back_off(error)
                 finally:
                     await self._log_out()
-                if self.dormant:
+                if self.state == "expiring":
                     await self._rest()
                 else:
                     await trio.sleep(pause)
-                self._enter("connecting")
+                    self._enter("retrying" if self.state == "failed" else "connecting")
 
     def _enter(self, state: State) -> None:
+        if self.state == "retired":  # its task has been cancelled, and has yet to notice
+            return
         assert state in TRANSITIONS[self.state], (self.state, state)
         self.state = state
         self._on_change()
 
-    async def _log_in(self) -> wire.Session:
-        self._session = session = await self._connection.log_in()
-        session.watch(self._on_broken)
-        now = self._now()
+    async def _log_in(self) -> None:
+        self.session = await self._connection.log_in()
+        self.session.watch(self._on_broken)
+        self._pinged_at = now = self._now()
         # A session that dies straight after each login must not defeat the back-off.
         self._steady_at = now + self._limits.reconnect_delay[1]
-        if self.dormant or self.failing or not self.tried:  # a mere replacement is no use
+        if self.state != "connecting":  # replacing a session must not restart `idle_timeout`
             self.used_at = now
-        self.tried, self.failing, self.dormant = True, False, False
         self._enter("idle")
-        return session
 
-    async def _park(self, session: wire.Session) -> bool:
-        """Until it has lent the session out. False when it is time to log out."""
-        connection, channel, limits = self._connection, self.channel, self._limits
-        ping_at = self._now() + limits.health_interval
-        rest_at = self.used_at + (limits.idle_timeout or inf)
-        has_looked = has_checked = False
-        while self.checkout is None:
-            if channel.queue.waiters:
-                session.poll()  # its death may be on the socket, and not yet seen
-            if session.state == "broken":
-                raise session.error()
+    async def _supervise(self) -> None:
+        """Until it is time to log out."""
+        while self.state in UP:
             now = self._now()
-            if self._must_log_out(session, now):
-                return False
-            look_at = now + max(0, session.next_look_in)
-            if look_at > self.used_at + _LOOKS_AFTER_USE:
-                look_at = inf
-            # Each once before a request, since on a slow link it would be due again at once.
-            if look_at == now and not has_looked:
-                has_looked = True
-                await self._ping(connection.look_at_catalog)
-                continue
-            if channel.queue.waiters and session.must_check_types and not has_checked:
-                has_checked = True
-                await self._ping(connection.check_types)
-                continue
-            has_looked = has_checked = False
-            if request := channel.queue.pop(now):
-                self._check_out(session, request)
-            elif now >= rest_at:
-                self.dormant = True
-                return False
-            elif now >= ping_at:
-                await self._ping(connection.ping)
-                ping_at = self._now() + limits.health_interval
+            if self.checkout is None:
+                await self._park()
+            elif self.checkout.needs_cleanup:
+                await self._clean_up(self.checkout)
+            elif now >= self._reset_due_at:
+                raise self._give_up()
             else:
-                with trio.move_on_at(min(ping_at, rest_at, look_at, connection.retire_at)):
-                    await self._wait_among(channel.parked)
-        return True
+                # The session may come back unseen, and must then not miss what falls due.
+                later = (self._connection.retire_at, now + self.session.next_look_in)
+                upcoming = [moment for moment in later if moment > now]
+                await self._sleep_until(min(now + self._period, self._reset_due_at, *upcoming))
+
+    async def _park(self) -> None:
+        """See to what is due, offer the session, and sleep until more may be due."""
+        session, connection, queue = self.session, self._connection, self.channel.queue
+        self.channel.parked.pop(self, None)
+        if not queue.waiters and self._now() >= self._ping_at:
+            await self._ping(connection.ping)
+            self._pinged_at = self._now()
+        # Each at most once before a request, since on a slow link it would be due again at once.
+        if self._look_at() <= self._now():
+            await self._ping(connection.look_at_catalog)
+        if queue.waiters and session.must_check_types:
+            await self._ping(connection.check_types)
+        if queue.waiters:
+            session.poll()  # its death may be on the socket, and not yet seen
+        if session.state == "broken":
+            raise session.error()
+        if self._must_be_replaced():
+            return self._enter("closed")
+        now, rest_at = self._now(), self.used_at + (self._limits.idle_timeout or inf)
+        self.replace_at = connection.retire_at
+        self.channel.parked[self] = None
+        self._dispatcher.lend(self.channel, now, self)
+        if self.checkout is not None:
+            return None
+        if now >= rest_at:
+            del self.channel.parked[self]
+            return self._enter("expiring")
+        ping_at = max(self._ping_at, now + self._period) if queue.waiters else self._ping_at
+        return await self._sleep_until(min(ping_at, rest_at, self._look_at(), connection.retire_at))
+
+    @property
+    def _ping_at(self) -> float:
+        return max(self._pinged_at, self.used_at) + self._limits.health_interval
+
+    def _look_at(self) -> float:
+        look_at = self._now() + self.session.next_look_in
+        return look_at if max(look_at, self._now()) <= self.used_at + _LOOKS_AFTER_USE else inf
+
+    def _must_be_replaced(self) -> bool:
+        return self.session.state != "clean" or self._connection.is_due(self._now())
 
     async def _ping(self, ask: Callable[[], Awaitable[None]]) -> None:
-        self._enter("pinging")
-        await ask()
-        self._enter("idle")
+        if not self._must_be_replaced():
+            self._enter("pinging")
+            await ask()
+            self._enter("idle")
 
-    async def _serve(self, session: wire.Session) -> None:
-        """Until a transaction releases the session, and it cannot be passed straight on."""
-        self._enter("busy")
-        grace = self._limits.grace
-        while checkout := self.checkout:
-            now = self._now()
-            if checkout.needs_cleanup and checkout.released:
-                return
-            if checkout.needs_cleanup:
-                await self._within_grace(wire.recover, session)
-                if not checkout.released:
-                    checkout.finish_cleanup()
-            elif now >= self._resetting_since + grace:
-                raise self._give_up(session)
-            else:
-                # Looking once in each `grace` is enough to end any reset on time, and costs
-                # less than a cancel scope for each.
-                with trio.move_on_at(min(now, self._resetting_since) + grace):
-                    del checkout  # the session may serve thousands before we wake
-                    await self._receive.receive()
+    async def _sleep_until(self, moment: float) -> None:
+        self._alarm_at = moment
+        with trio.CancelScope(deadline=moment) as self._alarm:
+            await self._receive.receive()
+        self._alarm_at = -inf
 
-    async def _clean_up(self, session: wire.Session) -> None:
+    async def _clean_up(self, checkout: Checkout) -> None:
         """Outside the transaction's cancel scope, so that a cancellation cannot skip it."""
-        self._enter("cleaning")
-        if session.state != "clean":
-            await self._within_grace(wire.clean_up, session)
-        session.stop_noting()
+        if not checkout.released:
+            await self._within_grace(recover)
+            if not checkout.released:
+                checkout.finish_cleanup()
+            return
+        if self.state not in ("cleaning", "draining"):
+            self._enter("cleaning")
+        if self.session.state != "clean":
+            await self._within_grace(clean_up)
         self._steady_at = -inf
-        self._end_checkout()
+        self._end_checkout(self._now())
         self._enter("idle")
+
+    async def _within_grace(self, step: Callable[[Session], Awaitable[None]]) -> None:
+        with trio.move_on_after(self._limits.grace):
+            return await step(self.session)
+        raise self._give_up()
+
+    def _give_up(self) -> PoolError:
+        self.session.hang_up(f"cleaning up took more than {self._limits.grace:g} s (grace)")
+        return self.session.error()
+
+    def _end_checkout(self, now: float) -> None:
+        checkout, self.checkout = self.checkout, None
+        if checkout is not None:
+            self.used_at, self._reset_due_at = now, inf
+            self.channel.queue.release(checkout, now)
+            checkout.finish_cleanup()
+        if self.state == "draining":
+            self.retire()
 
     def _back_off(self, error: PoolError) -> float:
-        if self.state == "connecting":
-            self.failing, self.dormant = True, False
+        if self.state in LOGGING_IN:
             refusal = error if isinstance(error, ConnectError) else ConnectError(str(error))
             self.server.login_failed(refusal)
+            self._enter("failed")
         elif not isinstance(error, PoolClosed):
             self.server.lost(error)
         if self._now() >= self._steady_at:
@@ -190,10 +211,12 @@ class Worker:
         return next(self._pauses)
 
     async def _log_out(self) -> None:
-        self.tried, self._session = True, None
+        self.channel.parked.pop(self, None)
         self._connection.abort()
-        self._end_checkout()
-        self._enter("closed")
+        self._end_checkout(self._now())
+        if self.state in UP:
+            self._enter("closed")
+        vars(self).pop("session", None)
         await self._connection.log_out()
 
     async def _rest(self) -> None:
@@ -201,155 +224,95 @@ class Worker:
         await trio.lowlevel.checkpoint_if_cancelled()
         self.channel.resting[self] = None
         self._enter("resting")
-        if self in self.channel.resting:
-            await self._wait_among(self.channel.resting)
-
-    async def _wait_among(self, others: dict[Receiver, None]) -> None:
-        others[self] = None
         try:
-            await self._receive.receive()
+            if self in self.channel.resting:
+                await self._receive.receive()
         finally:
-            others.pop(self, None)
-
-    async def _within_grace(
-        self, step: Callable[[wire.Session], Awaitable[None]], session: wire.Session
-    ) -> None:
-        with trio.move_on_after(self._limits.grace):
-            return await step(session)
-        raise self._give_up(session)
-
-    def _give_up(self, session: wire.Session) -> PoolError:
-        session.hang_up(f"cleaning up took more than {self._limits.grace:g} s (grace)")
-        return session.error()
-
-    def _must_log_out(self, session: wire.Session, now: float) -> bool:
-        return session.state != "clean" or self.retiring or self._connection.is_due(now)
-
-    def _can_serve(self, session: wire.Session, now: float) -> bool:
-        """At once. Otherwise `_park` sees to what is in the way."""
-        return not (self._must_log_out(session, now) or session.must_check_types)
-
-    def _check_out(self, session: wire.Session, request: Request) -> None:
-        holders, task = self.channel.holders, request.task
-        self.checkout = checkout = Checkout(self, session, request, task)
-        self._resetting_since = inf
-        self.server.transactions += 1
-        holders[task] = holders.get(task, 0) + 1
-        request.answer(checkout)
-
-    def _end_checkout(self) -> None:
-        checkout, self.checkout = self.checkout, None
-        if checkout is not None:
-            self.used_at = self._now()
-            self.channel.queue.release(checkout.request, self.used_at)
-            checkout.finish_cleanup()
-        if self.retiring:
-            self._life.cancel()
+            self.channel.resting.pop(self, None)
+        self._enter("waking")
 
     # What other tasks call.
 
     @property
-    def is_up(self) -> bool:
-        return self.state not in ("closed", "resting", "connecting")
-
-    @property
     def is_nearly_free(self) -> bool:
         """Is it only resetting or pinging its session, or coming back from rest?"""
-        if self.retiring:
+        if self.state in RETIRING:
             return False
         if self.checkout is not None:
             return self.checkout.released
-        return self.is_up or (self.dormant and self not in self.channel.resting)
+        return self.state in UP or (self.state in DORMANT and self not in self.channel.resting)
 
     @property
     def counts_as(self) -> Literal["idle", "busy", "connecting", "closed"]:
         held = self.checkout
         if held is None:
-            return (
-                "idle" if self.is_up else "connecting" if self.state == "connecting" else "closed"
-            )
+            is_logging_in = self.state in LOGGING_IN
+            return "idle" if self.state in UP else "connecting" if is_logging_in else "closed"
         if held.released and held.session.state == "broken":
             return "closed"
-        return "busy" if self._resetting_since == inf else "idle"
+        return "busy" if self._reset_due_at == inf else "idle"
 
-    def serve_next(self) -> bool:
-        """Leave the parked workers, with the next request if we can. False if none may be served.
-
-        The request's own task does this, so it need not wait for ours to wake.
-        """
-        session = self._session
-        assert session is not None
-        session.poll()  # its death may be on the socket, and not yet seen
-        if self._can_serve(session, now := self._now()):
-            request = self.channel.queue.pop(now)
-            if request is None:
-                return False
-            self._check_out(session, request)
-        self.unpark()
-        return True
+    def serve(self, checkout: Checkout, now: float) -> None:
+        self.state, self.checkout = "busy", checkout
+        checkout.grant(self, self.session)
+        if self._alarm_at > now + self._period:
+            self._alarm.deadline = self._alarm_at = now + self._period
 
     def take_back(self, checkout: Checkout) -> None:
-        holders, task = self.channel.holders, checkout.task
-        if count := holders.pop(task) - 1:
-            holders[task] = count
+        """When its transaction is over, and again when the reset is answered."""
         if checkout is not self.checkout or checkout.needs_cleanup:
             return  # our task is at work on it, or its session broke and we have moved on
-        session = checkout.session
-        if session.state == "clean":
-            self._resetting_since = checkout.request.served_at
-            self._pass_on(checkout, self._now())
-        elif session.call_when_reset(self._on_reset):
-            self._resetting_since = self._now()
+        session, channel, now = checkout.session, self.channel, self._now()
+        if session.state != "clean" and session.call_when_reset(self.take_back, checkout):
+            self._reset_due_at = now + self._limits.grace
+            if self.state == "busy":
+                self.state = "resetting"
+        elif self.state == "draining" or not (
+            session.is_ready(yields_to_look=True) and now < self.replace_at
+        ):
+            checkout.request_cleanup()
         else:
-            checkout.request_cleanup()
-
-    def _on_reset(self) -> None:
-        checkout, now = self.checkout, self._now()
-        if checkout is None or checkout.needs_cleanup:
-            return
-        if now < self._resetting_since + _FRESH:
-            self._pass_on(checkout, now)
-        else:
-            # News of the session's death may lie behind so old a reply. Our task looks for that.
-            checkout.request_cleanup()
-
-    def _pass_on(self, checkout: Checkout, now: float) -> None:
-        """A clean session goes straight to the next request, which saves waking our task."""
-        queue, session = self.channel.queue, checkout.session
-        if not (queue.waiters and self._can_serve(session, now) and session.next_look_in > 0):
-            checkout.request_cleanup()
-            return
-        queue.release(checkout.request, now)
-        if request := queue.pop(now):
-            self._check_out(session, request)
-        else:  # all who wait are at max_per_key
-            self.checkout, self.used_at = None, now
-            self.wake()
-        if queue.max_per_key:
-            self._on_change()  # the key's next waiter may now have another worker's session
+            self.state, self.checkout, self.used_at = "idle", None, now
+            self._reset_due_at, self._steady_at = inf, -inf
+            channel.queue.release(checkout, now)
+            channel.parked[self] = None
+            if channel.queue.waiters:
+                self._dispatcher.lend(channel, now, self)
+            # Its key's waiters may now be served elsewhere, or the pool may be waiting to close.
+            if self._limits.max_per_key or self._dispatcher.closing:
+                self._on_change()
 
     def wake(self) -> None:
+        """It is lent to nobody until its task has run."""
+        self.channel.parked.pop(self, None)
+        self.channel.resting.pop(self, None)
         with contextlib.suppress(trio.WouldBlock):  # it is awake, and will look before it sleeps
             self._send.send_nowait(None)
 
-    def unpark(self) -> None:
-        """Wake it if it is parked or resting, and see that it is asked for nothing meanwhile."""
-        self.channel.parked.pop(self, None)
-        self.channel.resting.pop(self, None)
-        self.wake()
+    def review(self) -> None:
+        """Something has changed that decides whether its session is to be kept."""
+        self.replace_at = -inf
+        if self.state in UP and self.checkout is None:
+            self.wake()
 
     def retire(self) -> None:
-        self.retiring = True
+        """Its task ends as soon as no transaction needs it."""
         if self.checkout is None:
+            self.wake()
             self._life.cancel()
-            self.unpark()
+        if self.state != "draining" or self.checkout is None:
+            self._enter("draining" if self.checkout else "retired")
 
-    def wake_if_parked(self) -> None:
-        """Something has changed that it looks at before it parks."""
-        if self in self.channel.parked:
-            self.unpark()
+    def keep(self) -> None:
+        """Take back a `retire` that has yet to take effect."""
+        if self.state == "draining":
+            assert self.checkout is not None
+            self._enter(
+                "cleaning" if self.checkout.needs_cleanup and self.checkout.released else "busy"
+            )
 
     def _on_broken(self) -> None:
-        self.wake_if_parked()
-        if self.checkout is not None:
+        if self.checkout is None:
+            self.review()
+        else:
             self.checkout.request_cleanup()

@@ -1,17 +1,19 @@
 """Many statements in one call: batches, and `executemany`."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import asyncpg
+from trio.lowlevel import checkpoint
 
 from .._config import check_flag
 from .._errors import RowCountError
+from .._protocol import Column, Notice, messages
+from .._session import Execution, Outcome, Session, describe_afresh
 from .._sql import Sql, resolve
 from .._steps import ITEMS_PER_STEP, Steps
-from .._wire import Column, Notice, Pipeline, Session, prepare
 from .rows import detached
 
 
@@ -29,6 +31,15 @@ class Result(_Result):
 
     columns: tuple[Column, ...] = ()
     """Each column's ``name`` and ``type_oid``, also when there is no row."""
+
+    @classmethod
+    def of(
+        cls, rows: list[Any], status: str, notices: list[Notice], columns: tuple[Column, ...]
+    ) -> "Result":
+        """:meta private:"""
+        result = cls._make((rows, status, notices))
+        result.columns = columns
+        return result
 
 
 @dataclass(frozen=True, init=False)
@@ -61,9 +72,10 @@ class Statement:
         fields["sql"], fields["args"], fields["one_row"] = sql, tuple(args), one_row
 
 
-def _check_row_count(statement: Statement, result: Result, position: int) -> None:
-    tail = result.status.rpartition(" ")[2]
-    count = int(tail) if tail.isdigit() else len(result.rows)
+def _check_row_count(statement: Statement, outcome: Outcome, position: int) -> None:
+    rows, tag, _, _ = outcome
+    tail = messages.read_tag(tag).rpartition(" ")[2]
+    count = int(tail) if tail.isdigit() else len(rows)
     if count != 1:
         raise RowCountError(
             f"statement {position} of the batch gave {count} rows instead of one, "
@@ -90,51 +102,84 @@ def check_statements(statements: Iterable[Statement], copy: bool = False) -> Ste
     return checked
 
 
+class _Many(Execution):
+    repeats_statement = True
+
+    def __init__(self, *, with_rows: bool) -> None:
+        self.keeps_rows = with_rows
+
+
+class _AllRows(list[Outcome]):
+    """The first outcome takes the others' rows, since there may be millions of them."""
+
+    def append(self, outcome: Outcome) -> None:
+        if self:
+            self[0][0].extend(outcome[0])
+        else:
+            super().append(outcome)
+
+
+@dataclass
+class _Repeated:
+    """The requests of `executemany`."""
+
+    sql: str
+    argument_lists: Iterable[Sequence[Any]]
+
+    def __iter__(self) -> Iterator[tuple[str, Sequence[Any]]]:
+        for number, args in enumerate(self.argument_lists):
+            if type(args) is not tuple and (
+                isinstance(args, str | bytes | Mapping) or not hasattr(args, "__getitem__")
+            ):
+                kind = type(args).__name__
+                raise TypeError(f"item {number} is a {kind}, not a list of arguments")
+            yield self.sql, args
+
+
 async def execute_many(
     session: Session,
     sql: str,
     argument_lists: Iterable[Sequence[Any]],
     record_class: type | None,
+    *,
     with_rows: bool,
-    is_last: bool = False,
 ) -> list[Any]:
-    rows: list[Any] = []
-    pipeline = Pipeline(session, (lambda found, *_: rows.extend(found)) if with_rows else None)
-    statement = None
-    for number, args in enumerate(argument_lists):
-        if type(args) is not tuple and (
-            isinstance(args, str | bytes | Mapping) or not hasattr(args, "__getitem__")
-        ):
-            raise TypeError(f"item {number} is a {type(args).__name__}, not a list of arguments")
-        try:
-            if statement is None:
-                statement = await pipeline.add(sql, args, record_class)
-            else:
-                statement = await pipeline.repeat(statement, args, record_class)
-        except Exception as error:
-            error.add_note(f"at item {number} of the arguments, counting from 0")
-            raise
-    if statement is None:
-        await prepare(session, sql, record_class, keep=False)  # bad SQL is still an error
-    await pipeline.flush(is_last)
-    return rows
+    repeated = _Repeated(sql, argument_lists)
+    requests = repeated if type(argument_lists) in (list, tuple) else iter(repeated)
+    if outcomes := await _Many(with_rows=with_rows).run(
+        session, requests, record_class, _AllRows()
+    ):
+        return outcomes[0][0]
+    await describe_afresh(session, sql, record_class)  # bad SQL is still an error
+    return []
 
 
-async def run_batch(
-    session: Session, statements: Sequence[Statement], is_last: bool = False
-) -> list[Result]:
+class _Batch(Execution):
+    keeps_notices = True
+
+
+class _CountedOutcomes(list[Outcome]):
+    """It raises at the first `one_row` statement that has missed, before any later flight."""
+
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        self._statements = statements
+
+    def append(self, outcome: Outcome) -> None:
+        if (statement := self._statements[len(self)]).one_row:
+            _check_row_count(statement, outcome, len(self))
+        super().append(outcome)
+
+
+async def run_batch(session: Session, statements: Sequence[Statement]) -> list[Result]:
+    session.expect_batch(len(statements))
+    requests = [(statement.sql, statement.args) for statement in statements]
+    counts_rows = any(map(operator.attrgetter("one_row"), statements))
+    outcomes = _CountedOutcomes(statements) if counts_rows else []
+    await _Batch().run(session, requests, None, outcomes)
     results: list[Result] = []
-
-    def on_result(
-        rows: list[Any], status: str, notices: list[Notice], columns: tuple[Column, ...]
-    ) -> None:
-        result = Result(rows, status, notices)
-        result.columns = columns
-        if (statement := statements[len(results)]).one_row:
-            _check_row_count(statement, result, len(results))
-        results.append(result)
-
-    pipeline = Pipeline(session, on_result)
-    await pipeline.add_batch([(statement.sql, statement.args) for statement in statements])
-    await pipeline.flush(is_last)
+    for rows, tag, statement, notices in outcomes:
+        columns = statement.description.columns
+        results.append(Result.of(rows, messages.read_tag(tag), notices or [], columns))
+        if not len(results) % (10 * ITEMS_PER_STEP):
+            await checkpoint()
     return results

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
-from .. import _wire as wire
+from .. import _bulk
 from .._config import check_no_timeout
+from .._session import Session
 from .._sql import Sql, quote_names, quote_table, resolve
 from .copy_io import (
     CopyInOptions,
@@ -106,8 +107,8 @@ class CopyMethods:
 
 def destination(
     table: str, schema: str | None, columns: Iterable[str] | None, where: str | None = None
-) -> wire.Destination:
-    return wire.Destination(quote_table(table, schema), column_names(columns), where)
+) -> _bulk.Destination:
+    return _bulk.Destination(quote_table(table, schema), column_names(columns), where)
 
 
 def column_names(columns: Iterable[str] | None) -> list[str]:
@@ -136,32 +137,30 @@ def _target(table: str, schema: str | None, columns: Iterable[str] | None) -> st
 
 def _copy_from(target: str, options: Mapping[str, Any], where: str | None) -> str:
     condition = f" WHERE {where}" if where else ""
-    return f"COPY {target} FROM STDIN {wire.format_options(options)}{condition}"
+    return f"COPY {target} FROM STDIN {_bulk.format_options(options)}{condition}"
 
 
-async def _copy_out(
-    session: wire.Session, what: str, output: Output, options: Mapping[str, Any]
-) -> str:
+async def _copy_out(session: Session, what: str, output: Output, options: Mapping[str, Any]) -> str:
     async with writing(output) as write:
-        sql = f"COPY {what} TO STDOUT {wire.format_options(options)}"
-        return await wire.copy_out(session, sql, write)
+        sql = f"COPY {what} TO STDOUT {_bulk.format_options(options)}"
+        return await _bulk.copy_out(session, sql, write)
 
 
 async def _copy_query_out(
-    session: wire.Session, sql: str, args: Sequence[Any], output: Output, options: Mapping[str, Any]
+    session: Session, sql: str, args: Sequence[Any], output: Output, options: Mapping[str, Any]
 ) -> str:
-    return await _copy_out(session, await wire.copyable_query(session, sql, args), output, options)
+    return await _copy_out(session, await _bulk.copyable_query(session, sql, args), output, options)
 
 
 async def _copy_in(
-    session: wire.Session,
+    session: Session,
     target: str,
     source: Source,
     options: Mapping[str, Any],
     where: str | None,
 ) -> str:
     async with reading(source) as data:
-        return await wire.copy_in(session, _copy_from(target, options, where), data)
+        return await _bulk.copy_in(session, _copy_from(target, options, where), data)
 
 
 def _check_names(options: Mapping[str, object], allowed: type) -> None:

@@ -21,8 +21,9 @@ from typing import IO, Any, TypeAlias, TypedDict
 import asyncpg
 import trio
 
+from .._bulk import Take
 from .._errors import PoolError
-from .._wire import BadRow, Row, Take
+from .._values import BadRow, Row
 from .rows import freeze_row, is_immutable
 
 Path: TypeAlias = str | os.PathLike[str]

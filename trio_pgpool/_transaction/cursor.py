@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import asyncpg
 import trio
 
-from .. import _wire as wire
+from .._protocol import Column
+from .._session import Portal, Session
 from .._steps import ITEMS_PER_STEP
 from .state import TransactionState
 
@@ -30,7 +31,7 @@ class Cursor(Generic[T]):
         self,
         state: TransactionState,
         sql: str,
-        portal: wire.Portal,
+        portal: Portal,
         prefetch: int,
         into: Callable[..., T] | None,
     ) -> None:
@@ -43,7 +44,7 @@ class Cursor(Generic[T]):
         self._finished = False
 
     @property
-    def columns(self) -> tuple[wire.Column, ...]:
+    def columns(self) -> tuple[Column, ...]:
         """As :attr:`Result.columns`, once the first page is fetched."""
         return self._portal.columns
 
@@ -77,7 +78,7 @@ class Cursor(Generic[T]):
             self._portal.close(self._state.checkout.session)
         self._finished = True
 
-    async def _next_page(self, session: wire.Session) -> list[Any]:
+    async def _next_page(self, session: Session) -> list[Any]:
         if self._portal.lost_a_page:  # a savepoint's rollback does not rewind a cursor
             raise trio.BrokenResourceError("this cursor was interrupted, and would skip rows")
         return await self._portal.next_page(session, self._prefetch)

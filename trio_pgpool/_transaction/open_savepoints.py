@@ -31,6 +31,9 @@ class OpenSavepoint:
     def has_only_others_writes(self) -> bool:
         return self.owner is not None and bool(self.others) and not self.owner_wrote
 
+    def close(self) -> None:
+        self.is_open = False
+
     def note_call(self, joined: VirtualSession | None, *, wrote: bool) -> None:
         if self.owner is not None and joined is self.owner:
             self.owner_wrote |= wrote

@@ -2,8 +2,8 @@
 
 import asyncpg
 
-from .. import _wire as wire
 from .._errors import PoolError, describe
+from .._session import refused_as_read_only
 from .._supervisor import Checkout
 
 
@@ -19,9 +19,9 @@ class ServerReadOnly(PoolError, asyncpg.ReadOnlySQLTransactionError):
 async def explain_read_only(checkout: Checkout, error: asyncpg.PostgresError) -> Exception | None:
     """For SQLSTATE 25006. Gives the error to raise instead, if there is a truer one."""
     session = checkout.session
-    if not wire.refused_as_read_only(session, error):
+    if not refused_as_read_only(session, error):
         return None
-    primary = checkout.server.primary
+    primary = checkout.worker.server.primary
     if session.has_ended:
         # It was autocommit: a part may have committed, so the error must not become retryable.
         # Its SQL may also have made the session read-only, so first let the reset undo that.

@@ -10,7 +10,7 @@ from uuid import UUID
 
 import asyncpg
 
-from .._wire import Row, items_of
+from .._values import Row, items_of
 
 _IMMUTABLE = frozenset(
     {NoneType, bool, int, float, Decimal, str, bytes, UUID}

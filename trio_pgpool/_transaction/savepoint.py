@@ -3,8 +3,8 @@
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
-from .. import _wire as wire
-from .open_savepoints import OpenSavepoint, OpenSavepoints
+from .. import _session
+from .open_savepoints import OpenSavepoint
 from .state import TransactionState
 
 
@@ -19,17 +19,17 @@ class Savepoint:
         name = state.new_name()
         state.check_usable()
         try:
-            await state.run("savepoint", None, wire.savepoint, name)
+            await state.run("savepoint", None, _session.savepoint, name)
         except trio.Cancelled:
-            state.abort_cause = None  # none of its block has run
+            state.replace_abort_cause(None)  # none of its block has run
             raise
-        self._open = state.savepoints = state.savepoints or OpenSavepoints()
+        self._open = state.open_savepoints()
         self._entered.append(self._open.enter(name, state.joined))
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         state, savepoint = self._state, self._entered.pop()
-        savepoint.is_open = False
+        savepoint.close()
         if error is not None:
             return await self._undo(savepoint, error)
         try:
@@ -41,7 +41,7 @@ class Savepoint:
             await self._undo(savepoint, problem)
             raise
         self._open.leave(savepoint)
-        return wire.release_savepoint(state.checkout.session, savepoint.name)
+        return state.checkout.session.release_savepoint(savepoint.name)
 
     async def _undo(self, savepoint: OpenSavepoint, error: BaseException) -> None:
         state, session = self._state, self._state.checkout.session
@@ -49,17 +49,17 @@ class Savepoint:
             return
         if state.busy or self._open.innermost_block() is not savepoint:
             # Rolling back would undo another task's work behind its back.
-            state.abort_cause = state.abort_cause or error
+            state.abort(error)
             session.abort("tasks used the transaction's savepoints at once", error)
             return
         self._open.leave(savepoint)
         if savepoint.has_only_others_writes and state.abort_cause is None:
             # There is nothing of the session's own to undo, so the others keep their work.
-            wire.release_savepoint(session, savepoint.name)
+            session.release_savepoint(savepoint.name)
             return
         # If the session has broken, the next call says so.
-        state.abort_cause = savepoint.lost_work()
+        state.replace_abort_cause(savepoint.lost_work())
         if session.state != "broken":
-            wire.undo_savepoint(session, savepoint.name)
+            session.undo_savepoint(savepoint.name)
             state.checkout.request_cleanup()
             await state.wait_for_rollback(error)

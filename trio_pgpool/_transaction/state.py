@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from traceback import clear_frames
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import asyncpg
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .. import _wire as wire
 from .._config import BeginOptions, VirtualSession
-from .._errors import STALE_STATEMENT, ConnectionLost, TransactionAborted, describe, is_retryable
+from .._errors import ConnectionLost, TransactionAborted, describe, is_retryable
+from .._protocol import Notices
+from .._session import Execution, FirstRow, Outcome, Session, WithoutRows, commit, traits_of
+from .._sql import Sql, resolve
 from .._supervisor import Checkout, Supervisor, TransactionObserver
 from .open_savepoints import OpenSavepoints
 from .refused_write import explain_read_only
@@ -22,18 +24,12 @@ from .refused_write import explain_read_only
 T = TypeVar("T")
 
 
-class _Unobserved:
-    """Like `nullcontext`, but built-ins do nothing without a Python frame."""
-
-    if TYPE_CHECKING:
-
-        def __enter__(self) -> None: ...
-        def __exit__(self, *error: object) -> None: ...
-    else:
-        __enter__ = __exit__ = "".format  # takes any arguments, and gives a false value
-
-
-_UNOBSERVED = _Unobserved()
+_EXECUTIONS: dict[str, type[Execution]] = {
+    "fetch": Execution,
+    "fetchrow": FirstRow,
+    "fetchval": FirstRow,
+    "execute": WithoutRows,
+}
 
 
 class TransactionState:
@@ -47,12 +43,13 @@ class TransactionState:
         self,
         supervisor: Supervisor,
         options: BeginOptions,
-        on_notice: Callable[[wire.Notice], object] | None = None,
+        notices: Notices | None = None,
+        *,
         background: bool = False,
         is_single_call: bool = False,
     ) -> None:
         self._entered = False
-        self._on_notice = on_notice
+        self._notices = notices
         self._supervisor = supervisor
         self._options = options
         self._background = background
@@ -72,15 +69,15 @@ class TransactionState:
         if supervisor.observer is not None:
             self._observer = supervisor.observer.transaction()
         try:
-            checkout = await supervisor.dispatcher.check_out(options, self._background)
+            checkout = await supervisor.dispatcher.check_out(options, background=self._background)
         except BaseException as error:
             if self._observer is not None:
                 self._observer.ended(error)
             raise
-        checkout.session.begin(options, self._on_notice, self.is_single_call)
+        checkout.session.begin(options, self._notices, is_single_call=self.is_single_call)
         self.checkout, self.is_open = checkout, True
         if self._observer is not None:
-            self._observer.started(checkout.server.endpoint, checkout.session.host)
+            self._observer.started(checkout.worker.server.endpoint, checkout.session.host)
         return self
 
     @enable_ki_protection
@@ -90,16 +87,13 @@ class TransactionState:
         sql: Any,
         step: Callable[..., Awaitable[T]],
         *args: Any,
-        replay: bool = False,
         sets: int | None = None,
         joined: VirtualSession | None = None,
     ) -> T:
         """One call of the user's: `step(session, *args)`.
 
-        `method`, `sql` and the number of argument `sets` are for telemetry.
-        With `replay`, the step uses up nothing of the user's. So if it is the transaction's first,
-        and a statement in it turns out stale, it is rolled back and taken again.
-        `joined` is the virtual session that makes the call, if it has only joined the transaction.
+        `method`, `sql` and the number of argument `sets` are for telemetry. `joined` is the virtual
+        session that makes the call, if it has only joined the transaction.
         """
         if self.busy or self.abort_cause is not None or not self.is_open:
             await self._admit_rollback(sql if method == "execute" else None)
@@ -111,31 +105,43 @@ class TransactionState:
             await checkpoint_if_cancelled()
             if checkout.needs_cleanup:
                 await checkout.cleaned_up()
-            session.check_usable()
+            if session.state in ("broken", "over"):
+                session.check_usable()
             if joined is not None:
                 session.decode_json_by(joined.json_loads)
-            replays = 2 if replay and not executions else 0
-            with self._observer.statement(method, sql, sets) if self._observer else _UNOBSERVED:
-                while True:
-                    try:
-                        result = await step(session, *args)
-                        break
-                    except STALE_STATEMENT as error:
-                        if not wire.restart_if_stale(session, error, replays > 0):
-                            raise
-                        replays -= 1
+            if self._observer is None:
+                result = await step(session, *args)
+            else:
+                with self._observer.statement(method, sql, sets):
+                    result = await step(session, *args)
         except BaseException as error:
-            self._note_call(session, writes, joined, has_run=session.executions != executions)
-            await self._failed(error, ran=session.executions != executions)
+            has_run = session.executions != executions
+            self._note_call(session, writes, joined, has_run=has_run)
+            await self._failed(error, has_run=has_run)
             raise
         finally:
             self.busy = False
         self.abort_cause = None  # if there was one, this call was a ROLLBACK TO
-        self._note_call(session, writes, joined, has_run=True)
+        if not self.is_single_call:
+            self._note_call(session, writes, joined, has_run=True)
         return result
 
+    def execute(
+        self,
+        method: str,
+        sql: Sql,
+        args: Sequence[Any],
+        record_class: type | None = None,
+        joined: VirtualSession | None = None,
+    ) -> Awaitable[list[Outcome]]:
+        """`run`, for one statement. It is not async itself, which saves a frame."""
+        if not isinstance(sql, str):
+            sql, args = resolve(sql, args)
+        step = _EXECUTIONS[method]().run
+        return self.run(method, sql, step, ((sql, args),), record_class, joined=joined)
+
     def _note_call(
-        self, session: wire.Session, writes: int, joined: VirtualSession | None, *, has_run: bool
+        self, session: Session, writes: int, joined: VirtualSession | None, *, has_run: bool
     ) -> None:
         """Keep track of whose work each savepoint's rollback would undo."""
         if not self.is_open:
@@ -144,15 +150,16 @@ class TransactionState:
         if joined is not None:
             session.decode_json_by(None)
         if has_run and (commands or self.savepoints):
-            self.savepoints = self.savepoints or OpenSavepoints()
-            lost = self.savepoints.note_call(joined, commands, wrote=session.writes != writes)
+            lost = self.open_savepoints().note_call(
+                joined, commands, wrote=session.writes != writes
+            )
             self.abort_cause = self.abort_cause or lost
 
     async def _admit_rollback(self, sql: str | None) -> None:
         """An aborted transaction takes only a ROLLBACK TO."""
         mends = False
         if sql is not None and self.is_open and not self.busy:
-            mends = (await wire.traits_of(self.checkout.session, sql)).rolls_back_to_savepoint
+            mends = (await traits_of(self.checkout.session, sql)).rolls_back_to_savepoint
         self.check_usable(aborted_too=mends)
 
     def check_usable(self, aborted_too: bool = False) -> None:
@@ -166,6 +173,18 @@ class TransactionState:
         if not self.is_open:
             raise trio.ClosedResourceError("a transaction is usable only inside its `async with`")
 
+    def abort(self, cause: BaseException) -> None:
+        """It may no longer commit. The first cause stands."""
+        self.abort_cause = self.abort_cause or cause
+
+    def replace_abort_cause(self, cause: BaseException | None) -> None:
+        """With None it may commit again, as after a rollback to a savepoint."""
+        self.abort_cause = cause
+
+    def open_savepoints(self) -> OpenSavepoints:
+        self.savepoints = self.savepoints or OpenSavepoints()
+        return self.savepoints
+
     @property
     def is_observed(self) -> bool:
         return self._observer is not None
@@ -174,7 +193,7 @@ class TransactionState:
         self._names += 1
         return f"trio_pgpool_{self._names}"
 
-    async def _failed(self, error: BaseException, ran: bool) -> None:
+    async def _failed(self, error: BaseException, *, has_run: bool) -> None:
         """Take note of a call's error, and raise a truer one in its place if there is one."""
         checkout, session = self.checkout, self.checkout.session
         if not self.is_open:
@@ -190,7 +209,9 @@ class TransactionState:
             self.abort_cause = error
             raise MemoryError(f"{error}; read it with tx.cursor, or in parts") from None
         # An argument or SQL that was refused before it was sent leaves the transaction whole.
-        harmless = not ran and isinstance(error, Exception) and session.state in ("clean", "open")
+        harmless = (
+            not has_run and isinstance(error, Exception) and session.state in ("clean", "open")
+        )
         if self.abort_cause is None and not harmless:
             self.abort_cause = error
         if session.is_running:
@@ -225,7 +246,7 @@ class TransactionState:
                 if checkout.needs_cleanup:
                     await checkout.cleaned_up()
                 if session.has_begun:
-                    await wire.commit(session, self._supervisor.limits.grace)
+                    await commit(session, self._supervisor.limits.grace)
                 else:
                     await checkpoint()
         except BaseException as problem:
@@ -252,14 +273,12 @@ class JoinedState:
     """Stands for a `TransactionState`, and tells it which virtual session makes each call."""
 
     def __init__(self, state: TransactionState, joined: VirtualSession) -> None:
-        vars(self).update(_state=state, joined=joined)
-        vars(self).update(run=functools.partial(state.run, joined=joined))
+        self._state, self.joined = state, joined
+        self.execute = functools.partial(state.execute, joined=joined)
+        self.run = functools.partial(state.run, joined=joined)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._state, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._state, name, value)
 
 
 def _aborted(cause: BaseException) -> TransactionAborted:

@@ -10,10 +10,11 @@ import asyncpg
 from trio.lowlevel import enable_ki_protection
 
 from .._config import BeginOptions, VirtualSession, check_count, check_no_timeout
+from .._protocol import Notices
+from .._session import Portal
 from .._sql import Sql, resolve
 from .._steps import run_steps
 from .._supervisor import Supervisor
-from .._wire import Notices, Portal
 from . import calls
 from .batch import Result, Statement, check_statements
 from .copy import CopyMethods
@@ -40,7 +41,7 @@ class Transaction(CopyMethods):
 
     def __init__(self, supervisor: Supervisor, options: BeginOptions) -> None:
         self._notices = Notices()
-        self._state = TransactionState(supervisor, options, self._notices.add)
+        self._state = TransactionState(supervisor, options, self._notices)
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -59,13 +60,18 @@ class Transaction(CopyMethods):
     def _mark_dropped(self) -> None:
         """For trio_pgpool.sqlalchemy's finalizers, in any thread: a rollback is on its way."""
         if self._state.is_open:
-            self._state.checkout.dropped = True
+            self._state.checkout.mark_dropped()
 
     def _for_session(self, virtual: VirtualSession) -> "Transaction":
         """For trio_pgpool.sqlalchemy's `within=`: a view whose calls count as that session's."""
         view = copy.copy(self)
         view._state = cast(TransactionState, JoinedState(self._state, virtual))
         return view
+
+    def _replace_abort_cause(self, summarize: Callable[[BaseException], BaseException]) -> None:
+        """For trio_pgpool.sqlalchemy, which must not keep the frames of that exception alive."""
+        if (cause := self._state.abort_cause) is not None:
+            self._state.replace_abort_cause(summarize(cause))
 
     @property
     def notices(self) -> list[asyncpg.PostgresLogMessage]:
@@ -103,8 +109,7 @@ class Transaction(CopyMethods):
         """Run a statement and return all its rows, each as ``into(**row)`` if that is given."""
         if timeout is not None:
             check_no_timeout(timeout)
-        rows, _ = await calls.fetch_rows(self._state, "fetch", sql, args, 0, record_class, into)
-        return rows
+        return await calls.fetch(self._state, "fetch", sql, args, record_class, into)
 
     @overload
     async def fetchrow(
@@ -132,14 +137,14 @@ class Transaction(CopyMethods):
         """Run a statement and return its first row, or ``None``."""
         if timeout is not None:
             check_no_timeout(timeout)
-        rows, _ = await calls.fetch_rows(self._state, "fetchrow", sql, args, 1, record_class, into)
+        rows = await calls.fetch(self._state, "fetchrow", sql, args, record_class, into)
         return rows[0] if rows else None
 
     async def fetchval(self, sql: Sql, /, *args: Any, column: int = 0, timeout: None = None) -> Any:
         """Run a statement and return one value of its first row, or ``None``."""
         if timeout is not None:
             check_no_timeout(timeout)
-        rows, _ = await calls.fetch_rows(self._state, "fetchval", sql, args, 1)
+        rows = (await self._state.execute("fetchval", sql, args))[0][0]
         return rows[0][column] if rows else None
 
     async def execute(self, sql: Sql, /, *args: Any, timeout: None = None) -> str:
@@ -173,11 +178,11 @@ class Transaction(CopyMethods):
         state, checked = self._state, await run_steps(check_statements(statements))
         state.check_usable(aborted_too=True)
         try:
-            return await calls.batch(state, checked, is_last=False)
+            return await calls.batch(state, checked)
         except Exception as error:
             # Whether those before it were sent depends on what the pool remembers.
-            if len(checked) > 1 and state.abort_cause is None:
-                state.abort_cause = error
+            if len(checked) > 1:
+                state.abort(error)
             raise
 
     @overload

@@ -157,14 +157,14 @@ class Dialect(PGDialect_asyncpg):
 
     def set_isolation_level(self, dbapi_connection: Any, level: str) -> None:
         dbapi_connection.rollback()
-        dbapi_connection.isolation_level = level.lower().replace(" ", "_")
+        dbapi_connection.set_isolation_level(level.lower().replace(" ", "_"))
 
     def get_isolation_level_values(self, dbapi_connection: object) -> list[Any]:
         levels = ["READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"]
         return ["AUTOCOMMIT", *levels]
 
     def reset_isolation_level(self, dbapi_conn: Any) -> None:
-        dbapi_conn.isolation_level = None
+        dbapi_conn.set_isolation_level(None)
         if self._on_connect_isolation_level is not None:
             self.set_isolation_level(dbapi_conn, self._on_connect_isolation_level)
 

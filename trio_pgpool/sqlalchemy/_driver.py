@@ -97,6 +97,9 @@ class DriverConnection(AsyncpgMethods):
         for name in settings_named_by(options):  # they are newer than any SET
             self.virtual.settings.pop(name, None)
 
+    def set_isolation_level(self, level: str | None) -> None:
+        self.isolation_level = level
+
     @property
     def in_transaction(self) -> bool:
         return self._tx is not None
@@ -155,9 +158,7 @@ class DriverConnection(AsyncpgMethods):
         that is dropped unclosed would never be collected, and would keep its connection.
         """
         if self._tx is not None and self._within is None:
-            state = self._tx._state
-            if state.abort_cause is not None:
-                state.abort_cause = _summary(state.abort_cause)
+            self._tx._replace_abort_cause(_summary)
 
     def ask(self, sql: str) -> Any:
         """One value, as the user's next statement would see it. This leaves nothing open."""
@@ -336,11 +337,11 @@ class DriverConnection(AsyncpgMethods):
             return Result([], "COMMIT", [])
         earlier = self.virtual.settings.copy()
         # A listener counts on no lock, and must not keep the Session from its unlock.
-        lost_locks, self.virtual.lost_locks = self.virtual.lost_locks, 0
+        lost_locks = self.virtual.take_lost_locks()
         try:
             return (await self._run_alone([statement]))[0]
         finally:
-            self.virtual.lost_locks += lost_locks
+            self.virtual.lose(locks=lost_locks)
             for name in settings_named_by(self.options):
                 self.virtual.settings.pop(name, None)
                 if name in earlier:  # a SET in one of the Session's earlier transactions
@@ -360,9 +361,7 @@ class DriverConnection(AsyncpgMethods):
 
 def _summary(error: BaseException) -> PoolError:
     """What a later error needs to know of this one, without its traceback."""
-    summary = PoolError(describe(error))
-    summary.retryable = is_retryable(error)
-    return summary
+    return PoolError(describe(error))._with_retryable(is_retryable(error))
 
 
 async def _exit(blocks: Sequence[Block], keep: bool) -> None:

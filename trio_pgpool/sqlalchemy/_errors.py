@@ -66,5 +66,4 @@ def handle_error(context: ExceptionContext) -> BaseException | None:
         connection_invalidated=context.is_disconnect,
         ismulti=wrapper.ismulti,
     )
-    both.retryable = cause.retryable
-    return both
+    return both._with_retryable(cause.retryable)

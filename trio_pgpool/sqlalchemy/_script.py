@@ -6,8 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from trio_pgpool import Statement
 
-from .._sql import split_script
-from .._sql.lexer import tokens
+from .._sql import split_script, tokens
 from .._steps import ITEMS_PER_STEP, Steps
 
 Control: TypeAlias = Literal[

@@ -14,7 +14,7 @@ from .meters import Stopwatch, percentiles
 
 
 @contextlib.asynccontextmanager
-async def transactions(runtime, client, workload, dsn, pooler):
+async def transactions(runtime, client, workload, dsn, pooler, tasks=TASKS):
     workload = WORKLOADS[workload]
     cases = itertools.cycle(workload.cases())
     open_client = importlib.import_module(f"{__package__}.{client}").open_client
@@ -32,7 +32,7 @@ async def transactions(runtime, client, workload, dsn, pooler):
 
         deadline = perf_counter() + seconds
         watch = Stopwatch()
-        await runtime.gather([task] * TASKS)
+        await runtime.gather([task] * tasks)
         return watch.read(len(latencies)) | percentiles(latencies)
 
     async def step(seconds, profile=False):

@@ -1,0 +1,116 @@
+"""COPY in both directions, with back-pressure."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import asyncpg
+
+from .._protocol import Flight, messages
+from .._session import (
+    Event,
+    Execution,
+    Session,
+    admit,
+    describe_afresh,
+    send_alone,
+    standard_strings,
+)
+from .._sql import SqlTraits, as_subquery, quote_names, quote_text
+from .._steps import run_steps
+
+_PIECE = 256 * 1024
+
+
+def format_options(options: Mapping[str, Any]) -> str:
+    """The option list of a COPY, from asyncpg's keyword arguments."""
+    parts = []
+    for name, value in options.items():
+        if value is None or (value is False and name.startswith("force_")):
+            continue
+        if name.startswith("force_"):
+            value = "*" if value is True else f"({quote_names(value)})"
+        elif not isinstance(value, bool):
+            value = quote_text(str(value))
+        parts.append(f"{name.upper()} {value}")
+    return f"({', '.join(parts)})" if parts else ""
+
+
+async def copyable_query(session: Session, sql: str, args: Sequence[Any]) -> str:
+    """A query as COPY takes it: in parentheses, and with no parameters."""
+    _refuse_script(await admit(session, sql))
+    literals = await _literals(session, sql, args) if args else []
+    inner = await run_steps(as_subquery(sql, literals, standard_strings(session)))
+    return f"({inner}\n)"  # the line break ends a comment at the end of the query
+
+
+async def _literals(session: Session, sql: str, args: Sequence[Any]) -> list[str]:
+    """Have the server turn each argument into a typed literal."""
+    oids = (await describe_afresh(session, sql)).description.parameters
+    if len(oids) != len(args):
+        raise asyncpg.InterfaceError(f"the query takes {len(oids)} arguments, not {len(args)}")
+    naming = "SELECT pg_catalog.format_type(pg_catalog.unnest($1::pg_catalog.oid[]), -1)"
+    ((rows, *_),) = await Execution().run(session, [(naming, (oids,))])
+    types = [row[0] for row in rows]
+    quoting = ", ".join(
+        f"pg_catalog.format('%L', ${number}::{name})" for number, name in enumerate(types, 1)
+    )
+    (((quoted,), *_),) = await Execution().run(session, [(f"SELECT {quoting}", args)])
+    return [f"({text}::{name})" for text, name in zip(quoted, types, strict=True)]
+
+
+def _refuse_script(traits: SqlTraits) -> None:
+    if traits.statements > 1:
+        raise ValueError("a COPY takes one statement, not a script")
+
+
+async def start(session: Session, event: Event, sql: str) -> Flight:
+    _refuse_script(await admit(session, sql, streaming=True))
+    await send_alone(session, session.take_preamble())
+    return session.send(event, Flight(messages.query(sql), interruptible=True))
+
+
+def send_data(session: Session, data: bytes, *, is_last: bool = False) -> None:
+    if is_last:
+        session.send_more("stop copy", messages.message(b"d", data) + messages.COPY_DONE)
+    else:
+        session.send_more("copy data", messages.message(b"d", data))
+
+
+async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitable[object]]) -> str:
+    stream = session.stream
+    flight = await start(session, "execute", sql)
+    pieces = flight.walked.streamed
+    try:
+        while pieces or not flight.settled:
+            if not pieces:
+                await flight.wait()
+                continue
+            data = b"".join(pieces)
+            pieces.clear()
+            stream.pause(True)
+            await write(data)
+            stream.pause(False)
+    finally:
+        flight.configure(keeps_rows=False)
+        stream.pause(False)
+    return session.check(flight, sql).last_tag
+
+
+async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:
+    """If this raises half-way, `recover` ends the COPY."""
+    flight = await start(session, "start copy", sql)
+    await flight.wait()
+    if not flight.settled:
+        async for data in source:
+            view = memoryview(data).cast("B")
+            for at in range(0, len(view) or 1, _PIECE):
+                if not flight.settled:  # the server may refuse a row early
+                    send_data(session, bytes(view[at : at + _PIECE]))
+                    await session.stream.drain()
+            view.release()
+            if flight.settled:
+                break
+    if not flight.settled:
+        send_data(session, b"", is_last=True)
+    await flight.wait()
+    return session.check(flight, sql).last_tag

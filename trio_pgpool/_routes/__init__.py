@@ -1,0 +1,17 @@
+"""What differs between a direct connection and each kind of pooler. No I/O.
+
+A session has one `Route`, which gives the commands that begin, end and reset its transactions.
+"""
+
+from .poolers import ON_PRIMARY, SessionPooler
+from .proxies import NO_PROXY, PGBOUNCER, PGPOOL, PGPOOL_RAW, UNKNOWN, Proxy, recognise_proxy
+from .route import (
+    BEGIN_READ_COMMITTED,
+    GUARD_SAVEPOINT,
+    NEW_SCHEMA,
+    ROUTINES_CHANGED,
+    WROTE,
+    LoginState,
+    Route,
+    news_in,
+)

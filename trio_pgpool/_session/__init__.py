@@ -1,0 +1,14 @@
+"""A server session that is logged in: how it runs statements, and how it ends a transaction."""
+
+from .admission import admit, standard_strings, traits_of
+from .autocommit import autocommit
+from .catalog import join_database, look_at_catalog, mislabelled_functions
+from .describe import describe_afresh
+from .ending import clean_up, commit, recover
+from .execution import Execution, FirstRow, Outcome, WithoutRows
+from .leftovers import TO_DEFAULTS
+from .portal import Portal
+from .read_only import refused_as_read_only, says_read_only
+from .script import run_script, savepoint, send_alone
+from .session import Session
+from .state import Event

@@ -1,0 +1,168 @@
+"""What a transaction leaves on its session, for callers that would count on it. No I/O.
+
+The reset undoes all of it. A single call that ends holding an advisory lock is therefore refused,
+and a `VirtualSession` is told what it had. Only the server knows what is left after savepoints,
+SET LOCAL and routines, so we ask it, between COMMIT or ROLLBACK and the reset.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .._config import BeginOptions, VirtualSession
+from .._errors import PoolError
+from .._protocol import messages
+from .._routes import ON_PRIMARY
+from .._sql import CUSTOM_NAME, Effect, SqlTraits
+
+_LONGEST_SEARCHED = 64 * 1024
+_LONGEST_SETTING_NAME = 256
+
+_WROTE = messages.command(
+    "SELECT 'wrote', '', '' WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
+)
+_LOCKS = messages.command(f"""{ON_PRIMARY}SELECT 'lock', '', '' FROM pg_catalog.pg_lock_status()
+    WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()""")
+_HIDING_TABLES = messages.command(f"""{ON_PRIMARY}SELECT 'table', temporary.relname, ''
+    FROM pg_catalog.pg_class temporary JOIN pg_catalog.pg_class hidden USING (relname)
+    JOIN pg_catalog.pg_namespace schema ON schema.oid = hidden.relnamespace
+    WHERE temporary.relnamespace = pg_catalog.pg_my_temp_schema() AND temporary.relkind <> 'i'
+    AND hidden.relpersistence <> 't' AND nspname = ANY (pg_catalog.current_schemas(false))""")
+_BUILT_IN_SETTINGS = messages.command(f"""{ON_PRIMARY}SELECT 'set', name, setting
+    FROM pg_catalog.pg_show_all_settings() WHERE source = 'session'
+    AND name !~ '^(transaction_(isolation|read_only|deferrable)|client_encoding)$'""")
+# The server lists neither custom settings nor the role, and does not tell who set them. So we name
+# the candidates, and read each again after a reset, which gives its default.
+_NAMED_SETTINGS = f"""{ON_PRIMARY}SELECT $1::text, name, pg_catalog.current_setting(name, true)
+    FROM pg_catalog.unnest(pg_catalog.string_to_array($2, ' ')) name"""
+TO_DEFAULTS = b"".join(
+    map(messages.command, ("SET SESSION AUTHORIZATION DEFAULT", "RESET ROLE", "RESET ALL"))
+)
+_ROLES = ("role", "session_authorization")
+
+
+def refuse_lost_state(virtual: VirtualSession, traits: SqlTraits, effects: Effect) -> None:
+    """Raise if this SQL could count on something that the virtual session no longer has."""
+    if virtual.lost_settings:
+        raise PoolError(
+            "the connection broke before it could tell what a SET had changed, so this statement "
+            "would run without that setting; close this Connection or Session, and open another"
+        )
+    if virtual.lost_locks:
+        if Effect.UNLOCKS_SESSION not in effects:
+            raise ValueError(
+                "the advisory lock that was taken here ended with its transaction, so this "
+                "statement would run without it. Hold trio_pgpool.open_lock around the work, or "
+                "take pg_advisory_xact_lock in each transaction; pg_advisory_unlock lets you go on"
+            )
+        virtual.unlock(traits.unlocks)
+    if traits.makes_temporary:
+        virtual.lost_tables.difference_update(traits.names)
+    for name in virtual.lost_tables & traits.names:
+        raise ValueError(
+            f"the temporary table {name} ended with its transaction, so this statement would reach "
+            "the ordinary table of that name. Use a temporary table within one transaction"
+        )
+
+
+class Leftovers:
+    """The questions for one transaction, and what to make of their answers."""
+
+    def __init__(self, options: BeginOptions) -> None:
+        self._options = options
+        self._may_lock = self._may_set = self._may_hide_table = False
+        self._shows_lock = self._shows_set = False  # the text itself does, and not only a routine
+        self._custom_names = {name for name in options.settings if "." in name}
+        self._last_set: set[str] = set()  # the names whose last command was a SET, not a RESET
+        self._wrote = self._holds_lock = False
+
+    def note(self, sql: str, traits: SqlTraits, effects: Effect) -> None:
+        self._may_lock |= Effect.LOCKS_SESSION in effects
+        self._shows_lock |= Effect.LOCKS_SESSION in traits.effects
+        if self._options.virtual is None:
+            return
+        self._may_hide_table |= traits.makes_temporary
+        if Effect.SETS_SESSION in effects:
+            self._may_set = True
+            self._shows_set |= Effect.SETS_SESSION in traits.effects
+            self._custom_names.update(CUSTOM_NAME.findall(sql[:_LONGEST_SEARCHED].replace('"', "")))
+            for name, is_set in traits.session_settings.items():
+                if is_set:
+                    self._last_set.add(name)
+                else:
+                    self._last_set -= self._last_set if name == "all" else {name}
+
+    def note_arguments(self, args: Sequence[Any]) -> None:
+        """A setting's name may be bound, as in `set_config($1, $2, false)`."""
+        for value in args if self._may_set else ():
+            if (
+                isinstance(value, str)
+                and len(value) <= _LONGEST_SETTING_NAME
+                and CUSTOM_NAME.fullmatch(value)
+            ):
+                self._custom_names.add(value)
+
+    def questions(self, *, committed: bool, routines_set: Iterable[str]) -> tuple[bytes, bytes]:
+        """The commands to send before the COMMIT or ROLLBACK, and those to send after it."""
+        locks = _LOCKS if self._may_lock else b""
+        if self._options.virtual is None:
+            return (_WROTE, locks) if locks and committed else (b"", b"")
+        tables = _HIDING_TABLES if self._may_hide_table and committed else b""
+        if not (self._may_set and committed):
+            return b"", locks + tables
+        custom = {*self._custom_names, *routines_set, *(n for n in self._last_set if "." in n)}
+        names = " ".join({*map(str.lower, custom), *_ROLES})
+        now, default = (
+            messages.command(_NAMED_SETTINGS, kind, names) for kind in ("now", "default")
+        )
+        return b"", locks + tables + _BUILT_IN_SETTINGS + now + TO_DEFAULTS + default
+
+    def answered(self, rows: list[list[str]], pooler_parameters: Mapping[str, str]) -> None:
+        # Behind some poolers, the commands in front of COMMIT give rows too.
+        rows = [row for row in rows if len(row) == 3]
+        found: dict[str, dict[str, str]] = {"table": {}, "set": {}, "now": {}, "default": {}}
+        for kind, name, value in rows:
+            found.setdefault(kind, {})[name.lower()] = value
+        self._wrote, self._holds_lock = "wrote" in found, "lock" in found
+        if (virtual := self._options.virtual) is None:
+            return
+        virtual.lose(locks=sum(kind == "lock" for kind, _, _ in rows), tables=found["table"])
+        if not found["now"]:
+            return
+        # A pooler applies some parameters with SET, so these only look as if the caller had.
+        defaults = found["default"] | {n.lower(): v for n, v in pooler_parameters.items()}
+        applied, lasting = self._options.settings, {}
+        for name, value in (found["now"] | found["set"]).items():
+            overrides_option = name in applied and name in self._last_set
+            is_unchanged_option = value == applied.get(name) and name not in virtual.settings
+            if (value != defaults.get(name) or overrides_option) and not is_unchanged_option:
+                lasting[name] = value
+        virtual.replace_settings(lasting)
+
+    def unanswered(self, *, committed: bool) -> None:
+        """The link broke, or a question failed. Assume that what the text shows has happened."""
+        if (virtual := self._options.virtual) is not None:
+            virtual.lose(locks=int(self._shows_lock), settings=self._shows_set and committed)
+
+    def refuse_useless_lock(self) -> None:
+        """After a single call's COMMIT, which then has stored nothing."""
+        if self._holds_lock and not self._wrote and self._options.virtual is None:
+            raise session_lock_refused()
+
+
+def session_lock_refused() -> ValueError:
+    return ValueError(
+        "a session's advisory lock would be gone when this call returns. Take "
+        "pg_advisory_xact_lock in `async with pool.transaction()`, or use open_lock"
+    )
+
+
+def session_state_refused(command: str) -> ValueError:
+    cure = "pass settings= or role=, to the call or to open_pool"
+    if command == "LISTEN":
+        cure = "use open_listener"
+    elif command not in ("SET", "set_config"):
+        cure = "run it in `async with pool.transaction()`, with the statements that need it"
+    return ValueError(
+        f"{command} alone would have no effect, because the session is reset when this call "
+        f"returns; {cure}"
+    )

@@ -1,0 +1,5 @@
+"""Sockets: dialling, TLS, reading and writing, and cancel requests."""
+
+from .dial import Address, Tls, TlsRefused, dial, resolve
+from .poller import Poller
+from .stream import MessageStream

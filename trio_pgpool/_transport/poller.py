@@ -1,0 +1,97 @@
+"""One task that watches all of a supervisor's sockets, whether idle or busy."""
+
+import select
+import selectors
+import socket
+from collections.abc import Callable
+from typing import NoReturn, Protocol
+
+import trio
+
+_TICK_SECONDS = 1
+
+
+class Watched(Protocol):
+    def read(self) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Poller:
+    """Trio waits on our selector, so a turn costs one task switch however many replies came.
+
+    A reader task per socket would pay that switch, and a system call, for every reply. The selector
+    is only for sleeping: `poll` tells the same with far less Python for each ready socket.
+    """
+
+    def __init__(self, connections: int) -> None:
+        self.connections = connections
+        self._selector = selectors.DefaultSelector()
+        self._poll = select.poll()
+        self._owners: dict[int, Watched] = {}
+        self._adopted: dict[Watched, None] = {}
+        self._on_tick: dict[Callable[[], None], None] = {}
+        self._until_tick = trio.CancelScope()
+
+    def expect_connections(self, count: int) -> None:
+        self.connections = max(self.connections, count)
+
+    def call_at_tick(self, function: Callable[[], None]) -> None:
+        """Within a second. An idle pool sets no timer, which a test's mock clock would stop at."""
+        if not self._on_tick:
+            self._until_tick.deadline = trio.current_time() + _TICK_SECONDS
+        self._on_tick[function] = None
+
+    def cancel_call(self, function: Callable[[], None]) -> None:
+        self._on_tick.pop(function, None)
+
+    def adopt(self, owner: Watched) -> None:
+        """See to it that this is closed in the end, though no task may be left to do so."""
+        self._adopted[owner] = None
+        if len(self._adopted) > 2 * self.connections + 8:
+            next(iter(self._adopted)).close()
+
+    def disown(self, owner: Watched) -> None:
+        del self._adopted[owner]
+
+    def watch(self, sock: socket.socket, owner: Watched, *, read: bool, write: bool) -> None:
+        if self._owners.pop(descriptor := sock.fileno(), None) is not None:
+            self._selector.unregister(descriptor)
+            self._poll.unregister(descriptor)
+        for_selector = for_poll = 0
+        if read:
+            for_selector, for_poll = selectors.EVENT_READ, select.POLLIN
+        if write:
+            for_selector, for_poll = for_selector | selectors.EVENT_WRITE, for_poll | select.POLLOUT
+        if read or write:
+            self._owners[descriptor] = owner
+            self._selector.register(descriptor, for_selector)
+            self._poll.register(descriptor, for_poll)
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> NoReturn:
+        poll, owners, writable = self._poll.poll, self._owners, select.POLLOUT
+        while True:
+            with self._until_tick:
+                while True:
+                    # While replies keep coming, run in the same turns as the tasks that they wake.
+                    if not (ready := poll(0)):
+                        await trio.lowlevel.wait_readable(self._selector.fileno())
+                        ready = poll(0)
+                    for descriptor, events in ready:
+                        if (owner := owners.get(descriptor)) is None:
+                            continue  # one before it has closed it
+                        if events != writable:  # data, or news of an error
+                            owner.read()
+                        if events & writable and descriptor in owners:
+                            owner.flush()
+                    await trio.lowlevel.checkpoint()
+            due, self._on_tick, self._until_tick = self._on_tick, {}, trio.CancelScope()
+            for function in due:
+                function()
+
+    def close(self) -> None:
+        for owner in list(self._adopted):
+            owner.close()
+        trio.lowlevel.notify_closing(self._selector.fileno())
+        self._selector.close()

@@ -1,0 +1,265 @@
+"""A session's socket: sends requests, wakes whoever waits for a reply, and ends cleanly."""
+
+import socket
+from collections.abc import Callable
+from time import monotonic
+
+import asyncpg
+import trio
+
+from .._backoff import delays
+from .._errors import ConnectionLost, PoolError, describe
+from .._protocol import Flight, Listener, ReplyReader, Unexpected, messages
+from .cancel import request_cancel
+from .dial import Address, Tls
+from .poller import Poller
+from .silence import SilenceWatch
+
+_READ_SIZE = 64 * 1024  # and one read a turn, so that a large result holds up nobody
+_FRESH_SECONDS = 0.002
+# The SQLSTATEs of idle_in_transaction_session_timeout and transaction_timeout.
+_OWN_TIME_LIMITS = ("25P03", "25P04")
+
+
+def _was_cancelled(flight: Flight) -> bool:
+    """By a request: statement_timeout has the same SQLSTATE. In doubt, no."""
+    error = messages.read_error(flight.error) if flight.error else None
+    return isinstance(error, asyncpg.QueryCanceledError) and "user request" in str(error)
+
+
+class MessageStream:
+    """Sending never blocks, so a cancellation cannot leave half a message on the wire."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        tls: Tls | None,
+        address: Address,
+        poller: Poller,
+        listener: Listener,
+        on_broken: Callable[[], object],
+    ) -> None:
+        self.address = address
+        self.tls = tls
+        self.replies = ReplyReader(listener)
+        self.cancel_key = b""
+        self._confirms_cancels = True
+        self.broken: str | None = None  # why the stream can no longer be used
+        self._on_broken = on_broken
+        self._error_class: type[PoolError] = ConnectionLost
+        self._cause: BaseException | None = None
+        self._left_work_running = False
+        self._sock = sock
+        self._poller = poller
+        self._backlog = bytearray()
+        self._drained = trio.lowlevel.ParkingLot()
+        self._paused = False
+        # Until then it has been used so recently that polling it for a hang-up is not worth the
+        # system call. Later, the server may have closed it behind its last reply.
+        self.fresh_until = 0.0
+        self._hung_up = trio.Event()
+        self._silence = SilenceWatch(sock, address.keepalive)
+        self._awaits_tick = False
+        self._watch()
+
+    def set_cancel_confirmed(self, is_confirmed: bool) -> None:
+        """Whether the other end hangs up on a cancel request only once that has landed."""
+        self._confirms_cancels = is_confirmed
+
+    def set_cancel_key(self, key: bytes) -> None:
+        self.cancel_key = key
+
+    async def drain(self) -> None:
+        """Until the kernel has taken all that was sent. Always lets other tasks run."""
+        if self._backlog:
+            await self._drained.park()
+        else:
+            await trio.lowlevel.checkpoint()
+
+    def pause(self, paused: bool) -> None:
+        """Stop reading, which in time holds the server back, or read again."""
+        self._paused = paused
+        self._watch()
+
+    async def settle(self) -> None:
+        """Stop whatever runs with nobody waiting for it, and take in the replies still owed.
+
+        A cancel request travels on a socket of its own and names only the session, so it races
+        with the query in two ways. It can come too early, before the server has started the query
+        or between two of its messages; then it is lost, so we repeat it until the reply is in.
+        It can come too late, and would then hit whatever the session runs next. The server hangs
+        up on a request only after it has signalled the session, so we write nothing until then.
+        If we cannot tell that a request has landed, the session is not used again.
+
+        Many proxies hang up first and forward the request afterwards. Behind those, only the error
+        that a request causes shows that it has landed, so we count both. We also wait longer
+        before we repeat one, since a needless request costs the session.
+        """
+        self.read()
+        pauses = delays(0.05, 1) if self._confirms_cancels else delays(1, 1)
+        replies, unaccounted = list(self.replies.owed), 0
+        while owed := self.replies.owed:
+            if not owed[0].interruptible:
+                await owed[0].wait()
+                continue
+            reply = owed[0]
+            request = await request_cancel(self.address, self.cancel_key, self._poller)
+            if request and not self._confirms_cancels:
+                unaccounted += 1
+            elif request and not await request.answered():
+                self.break_off("a cancel request was cut off, and might yet hit a later query")
+            with trio.move_on_after(next(pauses)):
+                await reply.wait()
+        if unaccounted and unaccounted > sum(map(_was_cancelled, replies)):
+            self.break_off("a proxy may still hold a cancel request, which would hit a later query")
+        if self.broken is not None:
+            raise self.error()
+
+    def error(self) -> PoolError:
+        """A new exception that says why the stream broke."""
+        error = self._error_class(self.broken)
+        error.__cause__ = self._cause
+        if getattr(self._cause, "sqlstate", None) in _OWN_TIME_LIMITS or self.lacked_memory:
+            return error._with_retryable(False)  # the same work would run into the same limit
+        return error
+
+    @property
+    def lacked_memory(self) -> bool:
+        return isinstance(self._cause, MemoryError)
+
+    def break_off(
+        self,
+        reason: str,
+        cause: BaseException | None = None,
+        error_class: type[PoolError] = ConnectionLost,
+    ) -> None:
+        """Fail all that waits on the stream, and all later use of it. The first reason stands."""
+        if self.broken is not None:
+            return
+        self.broken, self._cause, self._error_class = reason, cause, error_class
+        self._left_work_running = any(reply.interruptible for reply in self.replies.owed)
+        self.replies.abandon()
+        self._drained.unpark_all()
+        self.pause(False)
+        self._on_broken()
+
+    async def aclose(self) -> bool:
+        """End the session and wait until the server has. True if it had nothing left to do."""
+        was_sound = not self._hung_up.is_set()
+        try:
+            self.break_off("the connection was closed")
+            pauses = delays(0.05, 1)
+            # First, since a pooler forgets our key when we say goodbye.
+            if self._left_work_running and was_sound:
+                await self._request_cancel()
+            if not self._hung_up.is_set():
+                self.write(messages.TERMINATE)
+            while self._left_work_running and not self._hung_up.is_set():
+                with trio.move_on_after(next(pauses)):
+                    await self._hung_up.wait()
+                    break
+                await self._request_cancel()
+            await self._hung_up.wait()
+        finally:
+            self.close()
+        return was_sound
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        """Hang up without waiting for the server, as when it has stopped answering."""
+        self._hang_up(reason)
+
+    async def _request_cancel(self) -> None:
+        if request := await request_cancel(self.address, self.cancel_key, self._poller):
+            await request.answered()
+
+    def silent_for(self) -> float:
+        """Seconds for which the host has acknowledged nothing that we sent."""
+        self._silence.check()
+        return self._silence.seconds
+
+    def _check_silence_soon(self) -> None:
+        self._awaits_tick = True
+        self._poller.call_at_tick(self._check_silence)
+
+    def _check_silence(self) -> None:
+        self._awaits_tick = False
+        if not self.replies.owed:
+            return  # then keepalive looks after the link
+        if not self._silence.check():
+            self._check_silence_soon()
+        else:
+            self._silence.drop_unsent()
+            self._hang_up(f"the host has acknowledged nothing for {self._silence.seconds:.0f} s")
+
+    def read(self) -> None:
+        """Take in what has arrived, if anything has."""
+        try:
+            data = self._sock.recv(_READ_SIZE)
+            if not data:
+                return self._hang_up("the server closed the connection")
+            if self.broken is None:
+                self.replies.feed(data if self.tls is None else self.tls.unseal(data))
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return self._hang_up(f"the connection broke: {describe(error)}", error)
+        except MemoryError:
+            return self.out_of_memory()
+        except Unexpected as error:
+            if error.message.startswith(b"E"):
+                return self._ended_by(messages.read_error(error.message))
+            return self._hang_up(f"the server sent an {error}")
+        return None
+
+    def out_of_memory(self) -> None:
+        """Hang up, since even reading the rest of the reply to drop it would take memory."""
+        self.replies.drop_rows()
+        self._hang_up("a result did not fit in memory", MemoryError())
+
+    def flush(self) -> None:
+        try:
+            del self._backlog[: self._sock.send(self._backlog)]
+        except OSError as error:
+            self._send_failed(error)
+        if not self._backlog:
+            self._drained.unpark_all()
+            self._watch()
+
+    def write(self, data: bytes) -> None:
+        if not self._awaits_tick:
+            self._check_silence_soon()
+        self.fresh_until, sent = monotonic() + _FRESH_SECONDS, 0
+        try:
+            if self.tls is not None:
+                data = self.tls.seal(data)
+            if not self._backlog and (sent := self._sock.send(data)) == len(data):
+                return
+        except OSError as error:
+            self._send_failed(error)
+        if self._backlog:
+            self._backlog += data
+        elif not self._hung_up.is_set():
+            self._backlog += memoryview(data)[sent:]
+            self._watch()
+
+    def _send_failed(self, error: OSError) -> None:
+        if not isinstance(error, BlockingIOError):
+            self.read()  # the server may have said why
+            self._hang_up(f"the connection broke: {describe(error)}", error.with_traceback(None))
+
+    def _ended_by(self, fatal: asyncpg.PostgresError) -> None:
+        self.break_off(f"the server ended the session: {describe(fatal)}", fatal)
+
+    def _hang_up(self, reason: str, cause: BaseException | None = None) -> None:
+        if self._hung_up.is_set():
+            return
+        self.break_off(reason, cause)
+        self._poller.watch(self._sock, self, read=False, write=False)
+        self._poller.cancel_call(self._check_silence)  # which would keep the whole session alive
+        self._hung_up.set()
+        self._sock.close()
+        self._backlog.clear()
+
+    def _watch(self) -> None:
+        if not self._hung_up.is_set():
+            self._poller.watch(self._sock, self, read=not self._paused, write=bool(self._backlog))

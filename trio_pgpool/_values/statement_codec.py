@@ -1,0 +1,137 @@
+"""Encodes one statement's arguments, and decodes its rows."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from operator import call
+from types import NoneType
+from typing import Any, NamedTuple
+
+import asyncpg
+
+from .._asyncpg import Protocol, make_record
+from .._steps import Steps
+from . import binary
+from .coder import Coder
+from .converter import Context, Converter
+from .text_format import with_texts
+
+_MOST_PLANS = 64
+_MOST_VALUES = 16  # beyond so many arguments, asyncpg is quicker
+_MOST_COLUMNS = 6  # and beyond so many columns, unless all have a fixed width
+_ALL_BINARY = b"\0\1\0\1"  # a list of formats that has only one, which is binary
+_FIRST_VALUE = 7  # in a DataRow, after its kind, its length and its number of columns
+_read_length = struct.Struct("!i").unpack_from
+
+
+class _Plan(NamedTuple):
+    """For arguments of certain classes."""
+
+    packers: tuple[binary.Packer, ...] | None  # None if asyncpg must encode them
+    converts: bool  # one of them is not of its type's own class
+    has_converter: bool  # which may find the same of a value, as of a naive datetime
+
+
+class StatementCodec:
+    """It holds all that it needs, and so outlives the types that a session forgets."""
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        context: Context,
+        coder: Coder,
+        parameter_types: list[str | None],
+        column_types: dict[str, str | None] | None,
+    ) -> None:
+        """The types are given by their names in `binary`. Without columns, asyncpg decodes."""
+        self.converted = False  # whether the last `encode` converted a value for its type
+        self._protocol, self._context, self._coder = protocol, context, coder
+        self._parameter_types = parameter_types
+        self._plans: dict[tuple[type, ...], _Plan] = {}
+        self._head = _ALL_BINARY + len(parameter_types).to_bytes(2)
+        self._positions = {name: at for at, name in enumerate(column_types or ())}
+        self._fixed_row: struct.Struct | None = None
+        self._unpackers: list[Callable[[bytes], Any]] | None = None
+        if column_types is not None:
+            self._choose_decoder(list(column_types.values()))
+
+    def encode(self, args: Sequence[Any]) -> bytes:
+        """What follows the two names in a Bind."""
+        classes = tuple(map(type, args))
+        packers, self.converted, has_converter = self._plans.get(classes) or self._plan(classes)
+        if packers is None:
+            data = self._encode_by_asyncpg(args, classes)
+        else:
+            try:
+                data = self._head + b"".join(map(call, packers, args)) + self.result_formats
+            except Exception:  # the other way says which argument it was, and why
+                data = self._encode_by_asyncpg(args, classes)
+        if has_converter:
+            self.converted |= self._context.take_conversion()
+        return data
+
+    @functools.cached_property
+    def result_formats(self) -> bytes:
+        """The end of a Bind, as asyncpg writes it."""
+        count = len(self._parameter_types)
+        nulls = self._protocol.encode(self._coder.state, [None] * count)
+        formats = 2 + 2 * int.from_bytes(nulls[:2])
+        return nulls[formats + 2 + len(binary.NULL) * count :]
+
+    def decode_row(self, data: bytes) -> asyncpg.Record | None:
+        """The record, if these DataRows are a single one of plain types. Otherwise None."""
+        fixed = self._fixed_row
+        if fixed is not None and len(data) == fixed.size:
+            length, *values = fixed.unpack(data)
+            # Only a row without a NULL has this length.
+            return make_record(self._positions, tuple(values)) if length == len(data) - 1 else None
+        if self._unpackers is None or _read_length(data, 1)[0] != len(data) - 1:
+            return None
+        values, end = [], _FIRST_VALUE
+        for unpack in self._unpackers:
+            (length,) = _read_length(data, end)
+            end += 4 if length < 0 else 4 + length
+            values.append(None if length < 0 else unpack(data[end - length : end]))
+        return make_record(self._positions, tuple(values))
+
+    def decode(self, pieces: Iterable[bytes]) -> Steps[list[Any]]:
+        return self._protocol.decode(self._coder.state, pieces)
+
+    def _choose_decoder(self, types: list[str | None]) -> None:
+        if all(name in binary.FIXED_WIDTH for name in types):
+            values = "".join(f"4x{binary.FIXED_WIDTH[str(name)]}" for name in types)
+            self._fixed_row = struct.Struct(f"!xi2x{values}")
+        if len(types) <= _MOST_COLUMNS and all(name in binary.UNPACKERS for name in types):
+            self._unpackers = [binary.UNPACKERS[name] for name in types]
+
+    def _plan(self, classes: tuple[type, ...]) -> _Plan:
+        converts, conversions = self._coder.plans.get(classes) or self._coder.plan(classes)
+        packers = None
+        if len(classes) == len(self._parameter_types) <= _MOST_VALUES:
+            found = list(map(_packer, self._parameter_types, self._coder.converters, classes))
+            packers = None if None in found else tuple(filter(None, found))
+        if len(self._plans) >= _MOST_PLANS or len(classes) > _MOST_VALUES:
+            self._plans.clear()
+        plan = self._plans[classes] = _Plan(packers, converts, bool(conversions))
+        return plan
+
+    def _encode_by_asyncpg(self, args: Sequence[Any], classes: tuple[type, ...]) -> bytes:
+        coder, texts = self._coder, None
+        _, conversions = coder.plans.get(classes) or coder.plan(classes)
+        if conversions:
+            args = converted = coder.convert(args, conversions)
+            texts = coder.takes_text and coder.take_literals(converted)
+        data = self._protocol.encode(coder.state, args)
+        if texts:
+            self.converted = True
+            return with_texts(data, texts)
+        return data
+
+
+def _packer(type_name: str | None, converter: Converter, kind: type) -> binary.Packer | None:
+    if kind is NoneType:
+        return binary.pack_null
+    pack, convert = binary.PACKERS.get(type_name), converter.convert
+    if pack is None or (converter.takes_text and issubclass(kind, str)):
+        return None
+    return pack if kind in converter.ready else lambda value: pack(convert(value))

@@ -1,4 +1,0 @@
-"""From an endpoint to a session."""
-
-from .attempt import Login
-from .hosts import Search, log_in, visit

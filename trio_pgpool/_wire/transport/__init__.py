@@ -1,5 +1,0 @@
-"""Sockets: dialling, TLS, reading and writing, and cancel requests."""
-
-from .dial import Route, Tls, TlsRefused, dial, resolve
-from .poller import Poller
-from .stream import MessageStream
