@@ -29,9 +29,26 @@ _SERVER_INFO = (
     " extract(epoch FROM pg_catalog.now()),"
     " extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
 )
+_SYSTEM_ID = "(pg_catalog.pg_control_system()).system_identifier"
+# A primary's control file lags behind its promotion, but the name of its WAL file does not. The
+# last column is for transactions that take another role, with which the same calls must work.
+_WAL = """CASE WHEN pg_catalog.pg_is_in_recovery()
+        THEN pg_catalog.to_hex((pg_catalog.pg_control_checkpoint()).timeline_id)
+        ELSE pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_insert_lsn()), 8)
+    END, pg_catalog.pg_last_wal_replay_lsn(),
+    (SELECT pg_catalog.bool_and(pg_catalog.has_function_privilege('public', name, 'EXECUTE'))
+        FROM (VALUES ('pg_catalog.pg_current_wal_insert_lsn()'),
+            ('pg_catalog.pg_last_wal_replay_lsn()'),
+            ('pg_catalog.pg_postmaster_start_time()')) AS functions (name))"""
+# Some services refuse these functions, and an administrator may revoke them.
+_NO_SYSTEM_ID, _NO_WAL = "NULL", "NULL, NULL, false"
+_IDENTITIES = [
+    f"{system_id}, {wal}" for wal in (_WAL, _NO_WAL) for system_id in (_SYSTEM_ID, _NO_SYSTEM_ID)
+]
+_COLUMNS = 10
 # A pooler that spreads reads over replicas sends a transaction to the primary.
 BEGIN = messages.command(BEGIN_READ_COMMITTED)
-_INFO, _ROLLBACK = messages.command(_SERVER_INFO), messages.command("ROLLBACK")
+_ROLLBACK = messages.command("ROLLBACK")
 # Pgpool-II passes the server's own process id on, and its SHOW commands would leave an error in
 # the log of a plain server. But it gives itself away quietly: it answers the Close of a portal
 # that it has not seen bound, and the cursor stays open.
@@ -45,7 +62,7 @@ _CURSORS_LEFT = (
 )
 # Pgpool-II slips a query of its own into the first transaction, too early for one that names its
 # isolation level.
-_FIRST_QUESTION = messages.command("BEGIN") + _ROLLBACK + BEGIN + _INFO + _CURSORS_LEFT + _ROLLBACK
+_FIRST_BEGIN = messages.command("BEGIN") + _ROLLBACK + BEGIN
 # The two times rule out another server, and a later session that was given the same pid.
 _END_SESSION = (
     "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity"
@@ -64,6 +81,15 @@ class ServerInfo:
     has_role: bool
     read_at: str
     server_started_at: str
+    system_id: str  # shared by a primary and its physical copies; empty if it is refused
+    timeline: int  # 0 if it is refused. A standby shows a new one only after a restartpoint
+    replayed_to: str  # on a primary, where its recovery ended; empty after a clean start
+    has_wal_functions: bool  # every role may ask for positions in the WAL
+
+    @property
+    def incarnation(self) -> tuple[str, str]:
+        """Of a primary. A backend's crash restarts it too, which moves only the second part."""
+        return self.server_started_at, self.replayed_to
 
     @property
     def behind_pooler(self) -> bool:
@@ -84,13 +110,29 @@ class ServerInfo:
 
 async def identify(session: Session, reported: Mapping[str, str]) -> ServerInfo:
     """A login's first question. `reported` has the parameters that came with the login."""
-    *info, cursors = await session.query_values(_FIRST_QUESTION, 7)
+    *info, cursors = await _ask_first_question(session)
     proxy = NO_PROXY
     if int(info[0]) != int.from_bytes(session.stream.cancel_key[:4]):
         proxy = recognise_proxy(session.host.name, reported)
     if cursors != "0" and proxy in (NO_PROXY, UNKNOWN):
         proxy = await _which_pgpool(session) if await _is_pgpool(session) else UNKNOWN
     return _server_info(info, proxy)
+
+
+async def _ask_first_question(session: Session) -> list[str]:
+    """For as much of the server's identity as it will tell."""
+
+    async def ask(identity: str) -> list[str]:
+        info = messages.command(f"{_SERVER_INFO}, {identity}")
+        question = _FIRST_BEGIN + info + _CURSORS_LEFT + _ROLLBACK
+        return await session.query_values(question, _COLUMNS + 1)
+
+    for identity in _IDENTITIES[:-1]:
+        try:
+            return await ask(identity)
+        except asyncpg.PostgresError:
+            await session.query(_ROLLBACK)
+    return await ask(_IDENTITIES[-1])
 
 
 async def _is_pgpool(session: Session) -> bool:
@@ -120,16 +162,31 @@ async def _which_pgpool(session: Session) -> Proxy:
     return PGPOOL_RAW if mode == "raw" else PGPOOL
 
 
-async def read_server_info(session: Session) -> ServerInfo:
-    proxy = session.proxy
+async def read_server_info(session: Session, earlier: ServerInfo | None = None) -> ServerInfo:
+    """Of the server's identity, this asks only for what it has told `earlier`."""
+    system_id = _SYSTEM_ID if earlier and earlier.system_id else _NO_SYSTEM_ID
+    wal = _WAL if earlier and earlier.timeline else _NO_WAL
+    sql, proxy = f"{_SERVER_INFO}, {system_id}, {wal}", session.proxy
     is_plain = proxy in (NO_PROXY, PGBOUNCER)
-    question = _SERVER_INFO if is_plain else BEGIN + _INFO + _ROLLBACK
-    return _server_info(await session.query_values(question, 6), proxy)
+    question = sql if is_plain else BEGIN + messages.command(sql) + _ROLLBACK
+    return _server_info(await session.query_values(question, _COLUMNS), proxy)
 
 
 def _server_info(values: list[str], proxy: Proxy) -> ServerInfo:
-    pid, standby, read_only, role, now, started = values
-    return ServerInfo(pid, proxy, standby == "t", read_only == "on", role != "none", now, started)
+    pid, standby, read_only, role, now, started, system_id, timeline, replayed_to, has_wal = values
+    return ServerInfo(
+        pid=pid,
+        proxy=proxy,
+        standby=standby == "t",
+        read_only=read_only == "on",
+        has_role=role != "none",
+        read_at=now,
+        server_started_at=started,
+        system_id=system_id,
+        timeline=int(timeline or "0", 16),
+        replayed_to=replayed_to,
+        has_wal_functions=has_wal == "t",
+    )
 
 
 async def end_stray_session(session: Session, stray: ServerInfo) -> None:
