@@ -114,3 +114,31 @@ async def test_it_takes_no_transaction_id_of_its_own(pool):
             await tx.execute("insert into items values ($1)", number)
             await tx.execute("insert into items values ($1, $2)", number + 1, "second")
     assert await pool.fetchval("select count(distinct xmin::text) from items") == 2
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+async def test_it_takes_a_wider_integer_each_time_in_a_block(expired, pool, other, is_trusted):
+    if not is_trusted:
+        expired()
+    insert = "insert into t values ($1)"
+    for calls in ([[1], [2]], [[1, 2, 3]], [[1], [2**40]], [[*range(600), 2**40]]):
+        await pool.execute("drop table if exists t; create table t (n int)")
+        await as_second(pool, by_fetch, insert, 0)
+        await other("truncate t; alter table t alter n type bigint")
+        async with pool.transaction() as tx:
+            await tx.execute("select 1")
+            for numbers in calls:
+                await tx.executemany(insert, [(number,) for number in numbers])
+        assert await pool.fetchval("select sum(n) from t") == sum(map(sum, calls))
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_write_with_a_composite_type_gives_the_new_columns(pool, other, way):
+    await other("create type pair as (a int); create table t (n int, v pair)")
+    await as_second(pool, way, INSERT, 1, (2,))
+    await other("alter table t add more int default 7")
+    assert await as_second(pool, way, INSERT, 1, (2,)) == [(1, (2,), 7)]
+    update = "update t set n = $1 returning v"
+    await as_second(pool, way, update, 3)
+    await other("alter type pair add attribute b int")
+    assert await as_second(pool, way, update, 4) == [((2, None),)] * 2

@@ -53,7 +53,7 @@ class PreparedStatement:
     is_pure: bool  # and it may go out with its COMMIT
     is_plain: bool  # its transaction need not take note of it
     always_ask: bool
-    usual_parse: _Parse = "anew"
+    declares_types = False  # each Parse names those of its parameters
     parsed_at = -math.inf  # when the server's copy was made, if that may be used again
 
     def __init__(
@@ -78,7 +78,7 @@ class PreparedStatement:
         return found
 
     def declare_types(self) -> None:
-        self.usual_parse = "anew with all types"
+        self.declares_types = True
 
     def _parse(self, how: _Parse) -> Commands:
         name, types = self.name, self.description.parameters
@@ -143,6 +143,7 @@ class PreparedStatement:
         pairs = zip(self.description.parameters, new.description.parameters, strict=True)
         return (
             self.parsed_at > -math.inf
+            and not self.probes  # a composite type keeps its OID when its fields change
             and all(ours == now or ours in _SURVIVE_A_CAST for ours, now in pairs)
             and self.codec.result_formats == new.codec.result_formats
         )
@@ -291,11 +292,14 @@ class StatementCache:
             self.has_planned = True
         return statement
 
-    def recheck(self, statement: PreparedStatement, *, is_guarded: bool) -> Commands:
+    def recheck(
+        self, statement: PreparedStatement, *, is_guarded: bool, is_later: bool
+    ) -> Commands:
         """What goes in front of the Bind that was just encoded. Nothing, if all can be trusted.
 
         A guarded statement cannot be undone once it is executed. So if a wider type would change
-        its arguments, it is bound to a fresh Parse, where that fails.
+        its arguments, it is bound to a fresh Parse, where that fails. `is_later` says that its
+        call cannot be made again, which holds for the uses that follow the guarded one too.
         """
         parsed_at = statement.parsed_at
         if (
@@ -309,7 +313,9 @@ class StatementCache:
             if not (is_guarded and may_widen and not statement.is_read):
                 return statement.parse("check")
         statement.parsed_at = -math.inf
-        return statement.parse("anew with integers" if is_guarded else statement.usual_parse)
+        if statement.declares_types:
+            return statement.parse("anew with all types")
+        return statement.parse("anew with integers" if is_later else "anew")
 
     def parsed(self, statement: PreparedStatement, sent_at: float) -> None:
         """A flight that has parsed it has succeeded. Unless that was a check, it is now fresh."""

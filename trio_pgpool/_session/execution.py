@@ -172,7 +172,7 @@ class Execution:
             is_guarded = False
         parse = NO_COMMANDS
         if checks is None or statements.discards_plans or not checks.has_parsed(statement):
-            parse = statements.recheck(statement, is_guarded=is_guarded)
+            parse = statements.recheck(statement, is_guarded=is_guarded, is_later=self._guards)
         names = self.portal + statement.name_in_bind
         request = b"B" + messages.int32(4 + len(names) + len(values)) + names + values
         step = _ONLY_BIND
@@ -286,7 +286,8 @@ class Execution:
         Nothing that is queued is sent for this, so a bad one does the same whatever we remember.
         """
         session = self._session
-        if statement not in session.current.confirmed:
+        # Even one that has just run may be out of date, since the server casts an integer.
+        if not statement.declares_types:
             old, statement = (
                 statement,
                 await describe_afresh(session, statement.sql, self._record_class),
@@ -331,15 +332,14 @@ class Execution:
         session, bound = self._session, self._bound
         old = bound[number][0]
         session.forget_descriptions()
-        if not old.probes:
-            new = await from_description(
-                session, old.sql, old.name, old.traits, answers, self._record_class
-            )
-            uses = [at for at, one in enumerate(bound) if one[0] is old]
-            if all(old.ran_as(new, *bound[at][1:]) for at in uses):
-                for at in uses:
-                    bound[at] = new, *bound[at][1:]
-                return True
+        new = await from_description(
+            session, old.sql, old.name, old.traits, answers[:2], self._record_class
+        )
+        uses = [at for at, one in enumerate(bound) if one[0] is old]
+        if all(old.ran_as(new, *bound[at][1:]) for at in uses):
+            for at in uses:
+                bound[at] = new, *bound[at][1:]
+            return True
         if not all(statement.is_read for statement, _, _ in bound[number:]):
             raise stale(_TYPES_CHANGED)
         if self.portal:
