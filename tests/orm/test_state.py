@@ -237,3 +237,28 @@ async def test_a_sessions_execution_options_are_its_own(engine):
         await session.execute(text("set app.tenant = 'b'"))
         await session.commit()
         assert await secrets(session) == ["of b"]
+
+
+async def test_a_setting_lasts_however_its_name_is_put_together(engine, pool, user):
+    await pool.execute("""
+        create function put(key text, value text) returns text language sql
+            return set_config('app.' || key, value, false);
+        create function assign(key text) returns void language plpgsql as $$ begin
+            execute format('set app.%I = 1', key);
+        end $$
+    """)
+    for sql, value in [
+        ("select put(:v, '1')", "mark"),
+        ("select assign('mark')", None),
+        ("select set_config(key, value, false) from json_each_text(:v)", '{"app.mark": 1}'),
+        ("select set_config(name, '1', false) from unnest(cast(:v as text[])) name", ["app.mark"]),
+        ("select \"set_config\"('app.mark', '1', not true)", None),
+    ]:
+        async with user(engine) as one:
+            await one.execute(text(sql), {"v": value})
+            await one.commit()
+            assert await one.scalar(MARK) == "1", sql
+    async with user(engine) as one:
+        await one.execute(text("update pg_settings set setting = '9216' where name = 'work_mem'"))
+        await one.commit()
+        assert await one.scalar(text("show work_mem")) == "9MB"

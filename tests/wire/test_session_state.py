@@ -25,6 +25,7 @@ async def test_a_call_that_only_sets_session_state_is_refused(pool):
         ["listen news"],
         ["select set_config('app.tenant', 'a', false)"],
         ["select pg_catalog.set_config($1, $2::text, $3) as tenant", "app.tenant", "a", False],
+        ["select * from set_config('app.tenant', 1::int::text, false) tenant"],
         ["select setseed(0.5)"],
         ["prepare mine as select 1"],
         ["create temporary table scratch as select * from items"],
@@ -63,6 +64,21 @@ async def test_a_call_that_ends_holding_a_session_lock_with_nothing_written_is_r
     assert await pool.fetchval("select pg_try_advisory_xact_lock(1) and briefly()")
     assert await pool.fetchval("select claim()")
     assert await stored(pool) == [7]
+
+
+async def test_a_call_that_writes_under_a_session_lock_runs(pool):
+    await pool.execute(
+        "create function work() returns void as 'insert into items values (2)' language sql"
+    )
+    await pool.execute("insert into items select 1 where pg_try_advisory_lock(1)")
+    await pool.execute("select work() where pg_try_advisory_lock(1)")
+    assert await stored(pool) == [1, 2]
+
+
+async def test_temp_is_an_ordinary_name(pool):
+    for sql in ("schema temp", "table temp.a ()", "table temp (n int)", "index on temp (n)"):
+        await pool.execute(f"create {sql}")
+    assert await pool.fetch("select from temp, temp.a") == []
 
 
 async def test_the_pools_role_holds_for_each_transaction_that_names_none(dsn):
@@ -131,7 +147,9 @@ async def test_a_parameter_in_a_conflict_target_always_finds_its_index(pool):
         ("perform set_tenant()", "app.tenant"),
         ("set search_path = nowhere", "search_path"),
         ("perform set_config('app.' || 'x', 'a', false)", "any setting"),
+        ("update pg_settings set setting = '9216' where name = 'work_mem'", "any setting"),
         ("perform set_config('app.tenant', 'a', true)", None),
+        ("update items -- all of them\n set note = 'set up'", None),
     ],
 )
 async def test_a_login_trigger_that_sets_session_state_is_refused(dsn, admin, body, name):

@@ -33,6 +33,11 @@ _VALUES = """SELECT name, pg_catalog.current_setting(name, true) FROM (
     SELECT pg_catalog.unnest(pg_catalog.string_to_array($1, ' '))
     UNION SELECT name FROM pg_catalog.pg_settings WHERE source = 'session') names (name)"""
 
+# The word after SET in a body may also be a column of an UPDATE, or a part of a message.
+_NOT_SETTINGS = """SELECT name FROM pg_catalog.unnest(pg_catalog.string_to_array($1, ' ')) name
+    WHERE name !~ '[.]|^(|all|authorization|characteristics|names|schema|time|xml)$'
+    AND pg_catalog.current_setting(name, true) IS NULL"""
+
 
 async def refuse_state_from_login_triggers(session: Session, *, is_shared: bool) -> None:
     """A `ValueError` is a refusal that waiting will not mend."""
@@ -45,6 +50,8 @@ async def refuse_state_from_login_triggers(session: Session, *, is_shared: bool)
     with contextlib.suppress(asyncpg.InsufficientPrivilegeError):
         bodies = await session.query(messages.command(_BODIES))
         names = {name for (body,) in bodies for name in settings_changed_by(body)}
+        others = await session.query(messages.command(_NOT_SETTINGS, " ".join(names)))
+        names -= {name for (name,) in others}
     # A pooler's session may have been reset since its login, and then shows nothing.
     if not (is_shared or COMPUTED in names):
         names = await _set_on_session(session, names)

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._sql import (
     CUSTOM_NAME,
+    CUSTOM_PREFIX,
     NO_EFFECT,
     Effect,
     SqlTraits,
@@ -87,7 +88,7 @@ class _Body(NamedTuple):
     has_commands: bool
     is_mutable: bool  # by itself, apart from what it calls
     reads_tenant: bool  # the current user or a custom setting
-    custom_settings: Set[str]  # those that it may set for the session
+    custom_settings: Set[str]  # those that it may set for the session, or their prefixes
     copied_columns: Set[tuple[str, str]]
 
 
@@ -268,7 +269,8 @@ def _read_body(text: str, *, is_sql: bool) -> Steps[_Body]:
     keywords = found.keywords if is_sql else found.keywords - {"user"}
     is_mutable = found.reads_table or found.shows_setting or bool(keywords & _MUTABLE_KEYWORDS)
     reads_tenant = bool(keywords & _USER_KEYWORDS or _READS_TENANT_SETTING.search(text))
-    sets = CUSTOM_NAME.findall(text.replace('"', "")) if Effect.SETS_SESSION in effects else ()
+    setting = text.replace('"', "") if Effect.SETS_SESSION in effects else ""
+    sets = CUSTOM_NAME.findall(setting) + CUSTOM_PREFIX.findall(setting)
     has_commands = not _COMMANDS.isdisjoint(names)
     return _Body(
         names,

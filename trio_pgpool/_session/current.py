@@ -69,7 +69,7 @@ class CurrentTransaction:
             self.outdates_session |= not copied_tables.isdisjoint(traits.names)
 
     def _refuse_useless_call(self, traits: SqlTraits, reached: Effect) -> None:
-        if traits.takes_session_lock and self._statements_in_call == 1:
+        if traits.only_locks and self._statements_in_call == 1:
             raise session_lock_refused()
         # The query that fills a temporary table may call a function that is the call's purpose.
         if traits.only_sets_state and not (

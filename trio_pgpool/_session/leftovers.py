@@ -5,6 +5,8 @@ and a `VirtualSession` is told what it had. Only the server knows what is left a
 SET LOCAL and routines, so we ask it, between COMMIT or ROLLBACK and the reset.
 """
 
+import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +14,12 @@ from .._config import BeginOptions, VirtualSession
 from .._errors import PoolError
 from .._protocol import messages
 from .._routes import ON_PRIMARY
-from .._sql import CUSTOM_NAME, Effect, SqlTraits
+from .._sql import CUSTOM_NAME, CUSTOM_PREFIX, Effect, SqlTraits
 
 _LONGEST_SEARCHED = 64 * 1024
 _LONGEST_SETTING_NAME = 256
+_MOST_WORDS = 1000
+_WORD = re.compile(r"[^\W\d][\w$]*+(?:\.[^\W\d][\w$]*+)*+")
 
 _WROTE = messages.command(
     "SELECT 'wrote', '', '' WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
@@ -72,6 +76,7 @@ class Leftovers:
         self._may_lock = self._may_set = self._may_hide_table = False
         self._shows_lock = self._shows_set = False  # the text itself does, and not only a routine
         self._custom_names = {name for name in options.settings if "." in name}
+        self._words: set[str] = set()  # a custom name may be one of these after a prefix
         self._last_set: set[str] = set()  # the names whose last command was a SET, not a RESET
         self._wrote = self._holds_lock = False
 
@@ -84,7 +89,9 @@ class Leftovers:
         if Effect.SETS_SESSION in effects:
             self._may_set = True
             self._shows_set |= Effect.SETS_SESSION in traits.effects
-            self._custom_names.update(CUSTOM_NAME.findall(sql[:_LONGEST_SEARCHED].replace('"', "")))
+            text = sql[:_LONGEST_SEARCHED].replace('"', "")
+            self._custom_names.update(CUSTOM_NAME.findall(text), CUSTOM_PREFIX.findall(text))
+            self._note_words(text)
             for name, is_set in traits.session_settings.items():
                 if is_set:
                     self._last_set.add(name)
@@ -92,14 +99,18 @@ class Leftovers:
                     self._last_set -= self._last_set if name == "all" else {name}
 
     def note_arguments(self, args: Sequence[Any]) -> None:
-        """A setting's name may be bound, as in `set_config($1, $2, false)`."""
+        """A setting's name may be bound, as in `set_config($1, $2, false)`, or a part of one."""
         for value in args if self._may_set else ():
-            if (
-                isinstance(value, str)
-                and len(value) <= _LONGEST_SETTING_NAME
-                and CUSTOM_NAME.fullmatch(value)
-            ):
-                self._custom_names.add(value)
+            items = value if isinstance(value, list | tuple | dict) else [value]
+            for item in itertools.islice(items, _MOST_WORDS):
+                if isinstance(item, str):
+                    self._note_words(item)
+                    if len(item) <= _LONGEST_SETTING_NAME and CUSTOM_NAME.fullmatch(item):
+                        self._custom_names.add(item)
+
+    def _note_words(self, text: str) -> None:
+        if (room := _MOST_WORDS - len(self._words)) > 0:
+            self._words.update(_WORD.findall(text[:_LONGEST_SEARCHED])[:room])
 
     def questions(self, *, committed: bool, routines_set: Iterable[str]) -> tuple[bytes, bytes]:
         """The commands to send before the COMMIT or ROLLBACK, and those to send after it."""
@@ -110,6 +121,9 @@ class Leftovers:
         if not (self._may_set and committed):
             return b"", locks + tables
         custom = {*self._custom_names, *routines_set, *(n for n in self._last_set if "." in n)}
+        prefixes = {name for name in custom if name.endswith(".")}
+        custom = custom - prefixes | {word for word in self._words if "." in word}
+        custom |= {prefix + word for prefix in prefixes for word in self._words}
         names = " ".join({*map(str.lower, custom), *_ROLES})
         now, default = (
             messages.command(_NAMED_SETTINGS, kind, names) for kind in ("now", "default")

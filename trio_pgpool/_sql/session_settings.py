@@ -7,6 +7,8 @@ from .lexer import tokens
 COMPUTED = ""  # stands for a name that the text does not show
 
 CUSTOM_NAME = re.compile(r"[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
+# The start of a custom name that SQL completes, as in `'app.' || key` or `format('app.%I', key)`.
+CUSTOM_PREFIX = re.compile(r"(?<![\w$.])[^\W\d][\w$]*+(?:\.[\w$]++)*+\.(?=['%])")
 _SET_CONFIG = re.compile(r'\bset_config"?\s*(?=\()')
 _LITERAL_NAME = re.compile(r"\(\s*e?'+([\w.$]+)'+\s*(?:::\s*\w+\s*)?,")
 # Where a command can start in a routine. Dynamic SQL is in strings.
@@ -16,6 +18,7 @@ _SET = re.compile(
     ("?\w[\w$"]*(?:\s*\.\s*[\w$"]+)*+(?!\.))?""",
     re.VERBOSE,
 )
+_UPDATES_SETTINGS = re.compile(r"\bupdate\s+(?:pg_catalog\s*\.\s*)?pg_settings\b")
 _LONGEST_CALL = 4096
 
 
@@ -26,7 +29,7 @@ def set_config_name(text: str, parenthesis: int) -> str | None:
         if kind == "mark":
             depth += (call[start] == "(") - (call[start] == ")")
             if not depth:
-                if re.search(r"[,\s]true\s*$", call[:start]):
+                if re.search(r"(?:,|=>|:=)\s*true\s*$", call[:start]):
                     return None
                 break
     name = _LITERAL_NAME.match(call)
@@ -37,4 +40,5 @@ def settings_changed_by(body: str) -> set[str]:
     """The names that a body in lower case may SET or RESET beyond its transaction."""
     by_function = (set_config_name(body, call.end()) for call in _SET_CONFIG.finditer(body))
     by_command = (re.sub(r'[\s"]', "", name) for name in _SET.findall(body))
-    return {name for name in by_function if name is not None} | set(by_command)
+    by_view = {COMPUTED} if _UPDATES_SETTINGS.search(body) else set()
+    return {name for name in by_function if name is not None} | set(by_command) | by_view

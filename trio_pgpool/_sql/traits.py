@@ -41,7 +41,7 @@ _TEMPORARY = frozenset({"temp", "temporary"})
 _STATE_FUNCTIONS = frozenset({"set_config", "setseed"})
 _BESIDE_STATE_FUNCTIONS = frozenset(
     {"select", "pg_catalog", "as", "cast", "true", "false", "null", "text", "varchar", "bool"}
-    | {"boolean", "float8"}
+    | {"boolean", "float8", "int", "integer", "bigint", "uuid", "from", "values"}
 )
 # The first word of SET's special forms, and the setting that each changes.
 _SET_FORMS = {"authorization": "session_authorization", "schema": "search_path", "time": "timezone"}
@@ -76,7 +76,7 @@ class SqlTraits:
     # It has a parameter in ON CONFLICT's target, which only a plan for one value can match to
     # an index. After five runs of one parsed statement, the server tries a plan for any value.
     needs_custom_plan: bool = False
-    takes_session_lock: bool = False  # is one statement that takes one, and keeps it
+    only_locks: bool = False  # is one query that does nothing but take a session's advisory lock
     unlocks: int = 0  # how many session locks it releases, if the text tells
     makes_temporary: bool = False
     # The first command of a text that does nothing but leave state for later transactions.
@@ -149,14 +149,19 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
         if kind in ("word", "name"):
             traits.names.add(name := as_name(word))
             last_name = sql[start + 1 : end - 1] if kind == "name" else word
-            if words[-2:-1] != ["as"]:
+            is_bare_alias = words[0] == "select" and words[-2:-1] == [")"] and not depth
+            if words[-2:-1] != ["as"] and not is_bare_alias:
                 calls.add(name)
             traits.unlocks += name in _UNLOCKS
             if word in ("conflict", "do"):
                 in_conflict_target = words[-2:] == ["on", "conflict"]
         elif kind == "parameter":
             traits.needs_custom_plan |= in_conflict_target
-        elif word == "(" and words[-2:-1] == ["set_config"] and words[0] not in _DDL:
+        elif (
+            word == "("
+            and words[-2:-1] in (["set_config"], ['"set_config"'])
+            and words[0] not in _DDL
+        ):
             if (setting := set_config_name(sql, start)) is not None:
                 traits.effects |= Effect.SETS_SESSION
                 traits.session_settings[setting] = True
@@ -188,7 +193,9 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
         traits.effects |= Effect.UNLOCKS_SESSION
     if not _SESSION_LOCKS.isdisjoint(traits.names):
         traits.effects |= Effect.LOCKS_SESSION
-        traits.takes_session_lock = traits.is_atomic and _UNLOCKS.isdisjoint(traits.names)
+        traits.only_locks = (
+            traits.is_read and traits.names <= _SESSION_LOCKS | _BESIDE_STATE_FUNCTIONS
+        )
     return traits
 
 
@@ -216,7 +223,9 @@ def _state_command(words: list[str], names: set[str]) -> str | None:
 
 
 def _makes_temporary(words: list[str]) -> bool:
-    return words[0] == "create" and not _TEMPORARY.isdisjoint(words[1:4])
+    """The keyword comes before the kind of object. After that, `temp` is an ordinary name."""
+    rest = [word for word in words[1:5] if word not in ("or", "replace", "global", "local")]
+    return words[0] == "create" and not _TEMPORARY.isdisjoint(rest[:1])
 
 
 def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> None:
@@ -238,7 +247,9 @@ def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> No
         if command in _READS and words[-2] not in _WRITES:
             traits.effects |= Effect.RESHAPES  # it makes a table
     elif word in _TEMPORARY:
-        traits.makes_temporary |= command in _READS and words[-2] == "into"
+        traits.makes_temporary |= (
+            command in _READS and words[-2] == "into" and words[-3] not in _WRITES
+        )
     elif word in ("stdin", "stdout"):
         traits.streams |= command == "copy" and not depth and words[-2] in ("from", "to")
     elif word in _ACCESS_WORDS:
@@ -268,10 +279,12 @@ def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None
     if words[:2] == ["discard", "all"]:
         traits.effects |= Effect.SETS_SESSION | Effect.UNLOCKS_SESSION
         traits.session_settings["all"] = False
+    if command == "update" and "pg_settings" in rest:  # its rule calls set_config
+        traits.effects |= Effect.SETS_SESSION | Effect.RESHAPES
     traits.opens_transaction |= command in ("begin", "start")
     if command in _DDL or command in ("discard", "do"):
         traits.effects |= Effect.RESHAPES
-    if command in _DDL and _TEMPORARY.isdisjoint(rest):
+    if command in _DDL and not _makes_temporary(words):
         traits.effects |= Effect.CHANGES_SCHEMA
     traits.leaves_state |= (
         command in ("declare", "listen")
