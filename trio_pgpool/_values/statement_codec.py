@@ -129,9 +129,10 @@ class StatementCodec:
 
 
 def _packer(type_name: str | None, converter: Converter, kind: type) -> binary.Packer | None:
-    if kind is NoneType:
-        return binary.pack_null
     pack, convert = binary.PACKERS.get(type_name), converter.convert
+    # The server refuses even a NULL in binary if its type has no binary form.
+    if pack is not None and kind is NoneType:
+        return binary.pack_null
     if pack is None or (converter.takes_text and issubclass(kind, str)):
         return None
     return pack if kind in converter.ready else lambda value: pack(convert(value))
