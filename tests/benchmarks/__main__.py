@@ -12,7 +12,8 @@ from pathlib import Path
 
 from trio_pgpool.testing import find_pgbouncer
 
-from . import compare, lanes, machine, report
+from . import calls, compare, lanes, machine, report
+from .cells import CELLS
 from .checks import WrongValue
 from .contenders import AGAINST, CONTENDERS, OURS, PEERS
 from .stage import open_stage
@@ -23,10 +24,11 @@ SECTIONS = ["growth", "overload", "orm", "catalog"]
 
 
 def parse_arguments():
-    parts = [*WORKLOADS, "lanes", *SECTIONS]
+    parts = [*WORKLOADS, "calls", "lanes", *SECTIONS]
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=parts, default=parts, metavar="NAME", help="of %(choices)s")
+    add("--calls", nargs="+", choices=CELLS, metavar="NAME", help="only these: %(choices)s")
     add("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--against", type=Path, metavar="PATH", help="also run the trio_pgpool of this checkout")
@@ -36,6 +38,8 @@ def parse_arguments():
     add("--profile", choices=WORKLOADS, metavar="NAME", help="only cProfile one workload")
     args = parser.parse_args()
 
+    if args.calls:
+        args.only = ["calls"]
     if args.against:
         args.against = args.against.resolve()
         if not (args.against / "trio_pgpool" / "__init__.py").is_file():
@@ -89,6 +93,8 @@ def run(stage, args):
             from .chart import draw  # only this needs matplotlib
 
             draw(ratios, args.chart)
+    if "calls" in args.only:
+        calls.run(stage, args.rounds, args.seconds, args.calls or CELLS)
     if "lanes" in args.only:
         lanes.run(stage, args.rounds, args.seconds, args.against)
     for name in SECTIONS:

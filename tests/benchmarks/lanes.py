@@ -5,6 +5,7 @@ import math
 
 from . import report
 from .checks import expect
+from .contenders import CONTENDERS
 from .jobs.meters import percentiles
 from .jobs.ticks import READ_PAUSE
 from .workers import interleave, open_worker, warm_up_time
@@ -14,6 +15,7 @@ MEMORY_ROWS = (200_000, 2_000_000)
 SEND_MANY = "`send_many`"
 AGAINST = "`send_many`, other trio_pgpool"
 BASELINE = "asyncpg's `copy_records_to_table`, asyncio"
+PSYCOPG = "psycopg's `write_row`, uvloop"
 IDLE = "nothing: the lanes are idle"
 WRITERS = {
     SEND_MANY: ("trio", "ticks_ours:send_many"),
@@ -21,6 +23,7 @@ WRITERS = {
     "`send`, row by row, with a key": ("trio", "ticks_ours:send"),
     "`send_nowait`, with a key; `send` when full": ("trio", "ticks_ours:send_nowait"),
     BASELINE: ("asyncio", "ticks_asyncpg:copy"),
+    PSYCOPG: ("uvloop", "ticks_psycopg:write_row"),
 }
 PLAIN = "plain lanes, new keys"
 # Each one's writer, and how many times it sends a row.
@@ -52,6 +55,8 @@ def _write(stage, worker, **request):
 def run(stage, rounds, seconds, against):
     report.progress("lanes")
     names = [name for name in WRITERS if against or name != AGAINST]
+    if CONTENDERS["psycopg"].missing():
+        names.remove(PSYCOPG)
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(_open_writer(stage, name, against)) for name in names}
         for worker in workers.values():
