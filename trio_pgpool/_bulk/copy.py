@@ -12,6 +12,8 @@ from .._session import (
     Session,
     admit,
     describe_afresh,
+    finish_writing,
+    question_alone,
     send_alone,
     standard_strings,
 )
@@ -63,22 +65,31 @@ def _refuse_script(traits: SqlTraits) -> None:
         raise ValueError("a COPY takes one statement, not a script")
 
 
-async def start(session: Session, event: Event, sql: str) -> Flight:
+async def start(session: Session, event: Event, sql: str, *behind: Flight) -> Flight:
     _refuse_script(await admit(session, sql, streaming=True))
     await send_alone(session, session.take_preamble())
-    return session.send(event, Flight(messages.query(sql), interruptible=True))
+    return session.send(event, Flight(messages.query(sql), interruptible=True), *behind)
 
 
-def send_data(session: Session, data: bytes, *, is_last: bool = False) -> None:
-    if is_last:
+def send_data(session: Session, data: bytes) -> None:
+    session.send_more("copy data", messages.message(b"d", data))
+
+
+async def finish(session: Session, flight: Flight, sql: str, data: bytes = b"") -> str:
+    """Send the last data, unless the server has refused a row already. Gives the tag."""
+    questions: list[Flight] = []
+    if not flight.settled:
         session.send_more("stop copy", messages.message(b"d", data) + messages.COPY_DONE)
-    else:
-        session.send_more("copy data", messages.message(b"d", data))
+        if session.state != "broken" and (questions := question_alone(session)):
+            session.send("prepare", *questions)
+    return await finish_writing(session, flight, sql, questions)
 
 
 async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitable[object]]) -> str:
     stream = session.stream
-    flight = await start(session, "execute", sql)
+    # Its query may write, as an INSERT with RETURNING does.
+    questions = question_alone(session)
+    flight = await start(session, "execute", sql, *questions)
     pieces = flight.walked.streamed
     try:
         while pieces or not flight.settled:
@@ -93,7 +104,7 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
     finally:
         flight.configure(keeps_rows=False)
         stream.pause(False)
-    return session.check(flight, sql).last_tag
+    return await finish_writing(session, flight, sql, questions)
 
 
 async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:
@@ -110,7 +121,4 @@ async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str
             view.release()
             if flight.settled:
                 break
-    if not flight.settled:
-        send_data(session, b"", is_last=True)
-    await flight.wait()
-    return session.check(flight, sql).last_tag
+    return await finish(session, flight, sql)

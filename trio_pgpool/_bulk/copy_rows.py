@@ -128,35 +128,36 @@ class Destination:
         stream, sql = session.stream, self._sql(encoder)
         unsent, count, copied = encoder.header, _FIRST_ROWS, 0
 
-        async def send(data: bytes, *, is_last: bool) -> None:
+        async def started() -> None:
             if not reply.walked.streamed:
                 await reply.wait()
-            if not reply.settled:
-                copy.send_data(session, data, is_last=is_last)
 
-        async def count_copied() -> int:
-            await reply.wait()
-            return int(session.check(reply, sql).last_tag.removeprefix("COPY "))
+        async def finish(data: bytes) -> int:
+            await started()
+            return int((await copy.finish(session, reply, sql, data)).removeprefix("COPY "))
 
-        while session.state == "copying":  # the server may refuse a row early
+        is_last = False
+        while not is_last and session.state == "copying":  # the server may refuse a row early
             was_binary, trailer, size_before = encoder.binary, encoder.trailer, encoder.binary_size
             data, taken = await take(count)
             is_last, size = taken < count, len(data)
             if was_binary and not encoder.binary:  # a COPY has one format, so a second follows
                 split = encoder.binary_size - size_before
-                await send(unsent + data[:split] + trailer, is_last=True)
-                unsent, data, copied = b"", data[split:], await count_copied()
+                copied = await finish(unsent + data[:split] + trailer)
+                unsent, data = b"", data[split:]
                 sql = self._sql(encoder)
                 reply = await copy.start(session, "start copy", sql)
             unsent += data + encoder.trailer if is_last else data
-            if is_last or len(unsent) >= _BYTES_AT_ONCE // 2:
-                await send(unsent, is_last=is_last)
-                unsent = b""
             if not is_last:
+                if len(unsent) >= _BYTES_AT_ONCE // 2:
+                    await started()
+                    if not reply.settled:
+                        copy.send_data(session, unsent)
+                    unsent = b""
                 count = max(1, min(_MOST_ROWS, count * _BYTES_AT_ONCE // size))
                 await stream.drain()
         try:
-            copied += await count_copied()
+            copied += await finish(unsent)
         except asyncpg.PostgresError as error:
             if copied:
                 error.add_note(f"the server's line numbers leave out the first {copied} records")

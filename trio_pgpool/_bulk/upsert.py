@@ -9,8 +9,8 @@ matters, each row is a statement of its own, and many of those travel together.
 
 from collections.abc import Sequence
 
-from .._protocol import Flight, messages
-from .._session import Session, admit
+from .._protocol import Step, messages
+from .._session import Session, admit, flight_of_writes, take_id
 from .._sql import quote_name, quote_names
 from .._values import ArraysEncoder, BadRow, Row
 from .copy_rows import Destination
@@ -22,6 +22,8 @@ _TYPE_NAMES = "SELECT pg_catalog.format_type(pg_catalog.unnest(ARRAY[{}]::pg_cat
 _FIRST_ROWS = 500
 _MOST_ROWS = 2500
 _BYTES_AT_ONCE = 256 * 1024
+_FIRST_STEP = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
+_LATER_STEP = Step(messages.BIND_COMPLETE)
 
 
 class Upsert:
@@ -47,14 +49,15 @@ class Upsert:
                 raise bad.after(done) from None
             if reply is not None:
                 await reply.wait()
-                session.check(reply, sql)
+                take_id(session, session.check(reply, sql))
             data = messages.parse(sql) + b"".join(map(_execution, arguments))
-            request = session.take_preamble().request + data + messages.SYNC
-            reply = session.send("execute", Flight(request, interruptible=True))
+            steps = [_FIRST_STEP, *[_LATER_STEP] * (len(arguments) - 1)] if arguments else []
+            flight = flight_of_writes(session, session.take_preamble(), data, steps)
+            reply = session.send("execute", flight)
             done += len(some)
             count = max(1, min(_MOST_ROWS, len(some) * _BYTES_AT_ONCE // len(data)))
         await reply.wait()
-        session.check(reply, sql)
+        take_id(session, session.check(reply, sql))
         await self._into.confirm_fields(session, encoder)
 
     async def _encoder(self, session: Session) -> tuple[ArraysEncoder, list[str]]:

@@ -63,12 +63,14 @@ _CURSORS_LEFT = (
 # Pgpool-II slips a query of its own into the first transaction, too early for one that names its
 # isolation level.
 _FIRST_BEGIN = messages.command("BEGIN") + _ROLLBACK + BEGIN
-# The two times rule out another server, and a later session that was given the same pid.
-_END_SESSION = (
-    "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity"
-    " WHERE pid = $1 AND extract(epoch FROM backend_start) <= $2"
-    " AND extract(epoch FROM pg_catalog.pg_postmaster_start_time()) = $3"
-)
+# The two times rule out another server, and a later session that was given the same pid. Ending a
+# backend that waits for a synchronous standby, or is about to, would show everyone a commit that no
+# standby has. So where one may be committing, it must be seen to wait for something else.
+_END_SESSION = """SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity
+    WHERE pid = $1 AND extract(epoch FROM backend_start) <= $2
+    AND extract(epoch FROM pg_catalog.pg_postmaster_start_time()) = $3
+    AND (NOT $4 OR wait_event_type IN ('Client', 'Lock', 'Timeout')
+        OR pg_catalog.current_setting('synchronous_standby_names') = '')"""
 _not_pgpool: set[Host] = set()
 
 
@@ -162,13 +164,18 @@ async def _which_pgpool(session: Session) -> Proxy:
     return PGPOOL_RAW if mode == "raw" else PGPOOL
 
 
-async def read_server_info(session: Session, earlier: ServerInfo | None = None) -> ServerInfo:
+async def read_server_info(
+    session: Session, earlier: ServerInfo | None = None, *, stays_in_transaction: bool = False
+) -> ServerInfo:
     """Of the server's identity, this asks only for what it has told `earlier`."""
     system_id = _SYSTEM_ID if earlier and earlier.system_id else _NO_SYSTEM_ID
     wal = _WAL if earlier and earlier.timeline else _NO_WAL
     sql, proxy = f"{_SERVER_INFO}, {system_id}, {wal}", session.proxy
-    is_plain = proxy in (NO_PROXY, PGBOUNCER)
-    question = sql if is_plain else BEGIN + messages.command(sql) + _ROLLBACK
+    question: str | bytes = sql
+    if stays_in_transaction:
+        question = BEGIN + messages.command(sql)
+    elif proxy not in (NO_PROXY, PGBOUNCER):
+        question = BEGIN + messages.command(sql) + _ROLLBACK
     return _server_info(await session.query_values(question, _COLUMNS), proxy)
 
 
@@ -189,10 +196,13 @@ def _server_info(values: list[str], proxy: Proxy) -> ServerInfo:
     )
 
 
-async def end_stray_session(session: Session, stray: ServerInfo) -> None:
+async def end_stray_session(
+    session: Session, stray: ServerInfo, *, may_commit: bool = True
+) -> None:
     """End an earlier session of ours that the server may not know to be dead, and its locks."""
+    values = stray.pid, stray.read_at, stray.server_started_at, str(may_commit)
     with contextlib.suppress(asyncpg.PostgresError):  # not every role may look or signal
-        await session.query(_END_SESSION, stray.pid, stray.read_at, stray.server_started_at)
+        await session.query(_END_SESSION, *values)
 
 
 async def encryption(session: Session) -> tuple[str | None, ssl.SSLContext] | None:

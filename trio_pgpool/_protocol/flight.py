@@ -44,6 +44,10 @@ class Step(NamedTuple):
     own_commands: int = 0  # how many of ours complete within that
 
 
+class OwnStep(Step):
+    """A last step for a query of our own, whose row differs each time and is always kept."""
+
+
 # A statement's DataRows, many to a piece, and the message that completed it.
 RawResult: TypeAlias = tuple[list[bytes], bytes]
 
@@ -126,6 +130,13 @@ class Flight:
     def last_tag(self) -> str:
         return messages.read_tag(self.walked.tags[-1]) if self.walked.tags else ""
 
+    def take_own_result(self) -> list[bytes]:
+        """Remove the result of an `OwnStep`, if one has come, and give its rows."""
+        steps = self._steps
+        if steps and len(self.results) == len(steps) and type(steps[-1]) is OwnStep:
+            return self.results.pop()[0]
+        return []
+
     def wait(self) -> Awaitable[object]:
         """Until the reply is in or will never come, or a message of a login or a COPY has come.
 
@@ -192,9 +203,11 @@ class Flight:
         return not self.own_commands_left and len(self.results) < len(self._steps)
 
     def _take_rows(self, rows: bytes) -> None:
-        if self.keeps_rows:
-            walked = self.walked
-            (walked.unfinished_rows if self._is_in_statement() else walked.rows).append(rows)
+        if not self._is_in_statement():
+            if self.keeps_rows:
+                self.walked.rows.append(rows)
+        elif self.keeps_rows or type(self._steps[len(self.results)]) is OwnStep:
+            self.walked.unfinished_rows.append(rows)
 
     def _take_tag(self, tag: bytes) -> None:
         walked = self.walked

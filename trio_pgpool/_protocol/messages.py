@@ -48,6 +48,11 @@ def bind(name: str, *values: str, portal: str = "") -> bytes:
     return message(b"B", body + b"\0\0") + execute(portal, 0)
 
 
+def bind_for_binary_rows(name: str) -> bytes:
+    """Like `bind`, for a statement without parameters."""
+    return message(b"B", f"\0{name}\0".encode() + struct.pack("!4H", 0, 0, 1, 1)) + EXECUTE
+
+
 def binder(name: str, sql: str) -> Callable[[str, str], bytes]:
     """A quick `bind` for two parameters, of which the first seldom varies.
 
@@ -135,6 +140,17 @@ def read_text_rows(data: bytes) -> list[list[str]]:
             values.append(data[position - length : position].decode())
         rows.append(values)
     return rows
+
+
+def read_row(whole: bytes) -> list[bytes | None]:
+    """The values of one DataRow, as they are."""
+    values: list[bytes | None] = []
+    position = 7
+    while position < len(whole):
+        length = int.from_bytes(whole[position : position + 4], signed=True)
+        position += 4 + max(0, length)
+        values.append(None if length < 0 else whole[position - length : position])
+    return values
 
 
 class Column(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import asyncpg
 
 from .._config import BeginOptions, SchemaList
-from .._protocol import NO_COMMANDS, Commands, commands, messages
+from .._protocol import NO_COMMANDS, Commands, OwnStep, commands, messages
 from .._sql import SqlTraits, quote_name, quote_text
 from .settings import SET_LOCAL, SET_SESSION, in_order, set_commands
 
@@ -44,6 +44,13 @@ NEW_SCHEMA = "trio_pgpool: the user has a schema of its own, so this read is run
 _COMMIT_MATTERS = f"""SELECT WHERE {_HAS_WRITTEN}
     OR pg_catalog.current_setting('transaction_isolation') = 'serializable'"""
 
+# Follows a write, and gives what it takes to ask about a lost COMMIT: the transaction's id, a place
+# in the WAL before its commit record, and the server's incarnation. Without an id there is no row,
+# so a standby, where the second function would fail, never calls it.
+_TRANSACTION_ID = f"SELECT pg_catalog.pg_current_xact_id_if_assigned(), {{}} WHERE {_HAS_WRITTEN}"
+_IN_THE_WAL = """pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_postmaster_start_time(),
+    pg_catalog.pg_last_wal_replay_lsn()"""
+
 GUARD_SAVEPOINT = "trio_pgpool_guard"
 _START_GUARD, _END_GUARD = f"SAVEPOINT {GUARD_SAVEPOINT}", f"RELEASE {GUARD_SAVEPOINT}"
 
@@ -65,6 +72,7 @@ class LoginState:
     tracked_parameters: Mapping[str, str] = field(default_factory=dict)
     # The login's settings that a pooler would drop, or pass on to its other clients.
     settings: dict[str, str] = field(default_factory=dict)
+    has_wal_functions: bool = False
 
 
 class Route:
@@ -85,7 +93,10 @@ class Route:
         self._unlock = f"{fails} END)::int IS NOT NULL OR {_HAS_SCHEMA}"
         self._unlock_after_read = f"""{fails} WHEN {_HAS_WRITTEN} THEN '{WROTE}'
             WHEN {_HAS_SCHEMA} THEN '{NEW_SCHEMA}' END)::int IS NOT NULL"""
+        in_the_wal = _IN_THE_WAL if login.has_wal_functions else "NULL, NULL, NULL"
+        transaction_id = self.on_primary(_TRANSACTION_ID.format(in_the_wal))
         prepared = [
+            transaction_id,
             *("BEGIN", SET_LOCAL, SET_SESSION, _REQUIRE_SCHEMA, _COMMIT_MATTERS),
             *(_START_GUARD, _END_GUARD, BEGIN_READ_COMMITTED, "COMMIT"),
             *self._reset_statements(self._unlock, self._unlock_after_read),
@@ -101,6 +112,11 @@ class Route:
         self._set_config_reply = self._command(SET_LOCAL, "", "").reply
         self.discard_plans = self._commands(self._adapted(["DISCARD PLANS"]))
         self.commit_matters = self._command(_COMMIT_MATTERS) + commands.SYNC_OPEN
+        # In binary, so that no setting of the transaction's changes how the time is written.
+        name = self._names.get(transaction_id, "")
+        parse = NO_COMMANDS if name else commands.parse(transaction_id)
+        self.id_question = parse.request + messages.bind_for_binary_rows(name)
+        self.id_step = OwnStep(parse.reply + messages.BIND_COMPLETE)
         self.start_guard = self._command(_START_GUARD)
         # In a portal of its own, since the guarded statement is waiting in the unnamed one.
         self.end_guard = commands.command(

@@ -12,3 +12,11 @@ from .read_only import refused_as_read_only, says_read_only
 from .script import run_script, savepoint, send_alone
 from .session import Session
 from .state import Event
+from .transaction_id import (
+    TransactionId,
+    UnansweredCommit,
+    finish_writing,
+    flight_of_writes,
+    question_alone,
+    take_id,
+)

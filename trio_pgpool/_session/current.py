@@ -19,6 +19,7 @@ class CurrentTransaction:
     copied_columns: frozenset[tuple[str, str]] = frozenset()  # by the routines that it has made
     leftovers: Leftovers | None = None
     savepoint_commands: tuple[tuple[str, str], ...] = ()  # in the SQL of the current call
+    id_row = b""  # the server's row with the transaction's id, once it has given one
     _statements_in_call = 1
     _state_commands = 0  # how many statements of a single call have done nothing but set state
     _closes = NO_COMMANDS  # the deferred commands that outlast a savepoint's rollback
@@ -40,6 +41,13 @@ class CurrentTransaction:
                 self.context += ((name, options.settings[name]),)
                 if name == "seed":
                     self.effects = Effect.OUTLASTS_RESET
+
+    @property
+    def needs_id(self) -> bool:
+        return not (self.id_row or self.options.read_only)
+
+    def note_id(self, row: bytes) -> None:
+        self.id_row = row
 
     def expect_batch(self, size: int) -> None:
         self._statements_in_call = size
@@ -82,6 +90,7 @@ class CurrentTransaction:
     def restart(self, first: Commands) -> None:
         """Nothing that it has done so far will count."""
         self.deferred, self._closes, self._state_commands = first, NO_COMMANDS, 0
+        self.id_row = b""
         self.confirmed.clear()
 
     def take_deferred(self) -> Commands:

@@ -29,6 +29,7 @@ from .ending import clean_up
 from .script import undo_savepoint
 from .session import Session
 from .state import Event
+from .transaction_id import flight_of_writes, take_id
 from .types import decode
 
 Request: TypeAlias = tuple[str, Sequence[Any]]  # SQL and its arguments
@@ -233,13 +234,20 @@ class Execution:
         before = session.take_preamble()
         if self._checks is not None:  # as for a statement that is new here, and may evict another
             before = statements.take_closes({bound[0].name for bound in self._bound}) + before
-        request = b"".join([before.request, *self._requests, after.request])
-        flight = Flight(request, before, self._steps, after.reply, interruptible=True)
+        # A command that takes no snapshot, such as LOCK, is always the first of its flight.
+        may_write = not self._only_reads and self._bound[-1][0].traits.takes_snapshot
+        if may_write:
+            flight = flight_of_writes(session, before, b"".join(self._requests), self._steps)
+        else:
+            request = b"".join([before.request, *self._requests, after.request])
+            flight = Flight(request, before, self._steps, after.reply, interruptible=True)
         if self.keeps_notices or not self.keeps_rows:
             # Only a block's test has rows of our own, and those must not be dropped.
             keeps_rows = self.keeps_rows or event == "read and test"
             flight.configure(keeps_rows=keeps_rows, keeps_notices=self.keeps_notices)
         await session.send(event, flight).wait()
+        if may_write:
+            take_id(session, flight)
         return flight
 
     async def _exchange(self, *, may_end: bool) -> None:

@@ -1,9 +1,12 @@
 """SQL that has no arguments and whose rows nobody reads: scripts, and savepoints."""
 
-from .._protocol import NO_COMMANDS, Commands, Flight, commands, messages
+from .._protocol import NO_COMMANDS, Commands, Flight, Step, commands, messages
 from .admission import admit, refuse_parameters
 from .session import Session
 from .state import Event
+from .transaction_id import finish_writing, flight_of_writes, question_alone, take_id
+
+_PARSED_AND_BOUND = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
 
 
 async def run_script(session: Session, sql: str) -> str:
@@ -11,16 +14,22 @@ async def run_script(session: Session, sql: str) -> str:
     traits = await admit(session, sql)
     refuse_parameters(traits)
     preamble = session.take_preamble(before_snapshot=traits.before_snapshot)
+    only_savepoints = traits.statements == len(traits.savepoints)
+    is_read = traits.is_read and not (traits.effects or session.statements.effects.of(traits))
+    event: Event = "read" if only_savepoints or is_read else "execute"
+    may_write = event == "execute" and traits.takes_snapshot
+    if may_write and traits.statements == 1:
+        flight = flight_of_writes(session, preamble, messages.command(sql), [_PARSED_AND_BOUND])
+        take_id(session, await session.ask(event, flight.configure(keeps_rows=False), sql))
+        return messages.read_tag(flight.results[0][1])
     if preamble.request and traits.statements <= 1:
         request = preamble.request + messages.command(sql) + messages.SYNC
     else:
         await send_alone(session, preamble)
         preamble, request = NO_COMMANDS, messages.query(sql)
     flight = Flight(request, preamble, interruptible=True).configure(keeps_rows=False)
-    only_savepoints = traits.statements == len(traits.savepoints)
-    is_read = traits.is_read and not (traits.effects or session.statements.effects.of(traits))
-    event: Event = "read" if only_savepoints or is_read else "execute"
-    return (await session.ask(event, flight, sql)).last_tag
+    questions = question_alone(session) if may_write else []
+    return await finish_writing(session, session.send(event, flight, *questions), sql, questions)
 
 
 async def send_alone(session: Session, ours: Commands) -> None:

@@ -50,6 +50,7 @@ _RESHAPING_TARGETS = _PARSE_SETTINGS | {"all", "authorization", "names", "schema
 _WITHOUT_SNAPSHOT = frozenset(
     {"begin", "listen", "lock", "notify", "reset", "savepoint", "set", "show", "unlisten"}
 )
+_NEVER_A_SNAPSHOT = _WITHOUT_SNAPSHOT | {"checkpoint", "release", "rollback", "start"}
 _SETTING_COMMANDS = frozenset({"set", "reset", "begin", "start"})
 _ACCESS_WORDS = frozenset({"only", "write", "transaction_read_only"})
 _MOMENT = re.compile(r"\b(?:now|today|tomorrow|yesterday)\b|\\[0-9xu+]")  # or escapes that hide one
@@ -64,6 +65,7 @@ class SqlTraits:
     opens_transaction: bool = False
     streams: bool = False  # COPY from or to the client
     before_snapshot: bool = False  # starts with a command that takes no snapshot
+    takes_snapshot: bool = False  # with any of its commands. One that takes none writes no row
     rolls_back_to_savepoint: bool = False  # starts with ROLLBACK TO
     changes_access: bool = False  # may switch between read-only and read-write
     effects: Effect = NO_EFFECT  # those that the text itself shows
@@ -267,6 +269,7 @@ def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None
         traits.is_read = command in _READS
         traits.is_atomic = command in _READS or command in _WRITES
     traits.statements += 1
+    traits.takes_snapshot |= command not in _NEVER_A_SNAPSHOT
     if to_savepoint or command in ("savepoint", "release"):
         traits.savepoints.append((command, last_name))
     traits.makes_temporary |= _makes_temporary(words)
