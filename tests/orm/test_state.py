@@ -9,7 +9,7 @@ import trio_pgpool
 from trio_pgpool import open_pool
 from trio_pgpool.sqlalchemy import Session, create_engine
 
-from ..support import kill_sessions, stored
+from ..support import all_idle, kill_sessions, stored
 from .models import Item, Secret
 from .test_promises import SECRETS, tenant
 
@@ -237,6 +237,49 @@ async def test_a_sessions_execution_options_are_its_own(engine):
         await session.execute(text("set app.tenant = 'b'"))
         await session.commit()
         assert await secrets(session) == ["of b"]
+
+
+@pytest.mark.usefixtures("steady_catalog")
+async def test_nothing_runs_without_a_setting_whose_name_came_from_a_table(engine, pool, user):
+    await pool.execute("""
+        create table config as select 'app.hidden' as k, '1' as v;
+        create function load() returns void language plpgsql as $$ declare one record; begin
+            for one in table config loop perform set_config(one.k, one.v, false); end loop;
+        end $$;
+        create function put(key text, value text) returns text language sql
+            return set_config('app.' || key, value, false);
+        create function mark() returns text language sql return set_config('app.mark', '2', false);
+        create function briefly() returns text language sql
+            return (select set_config(k, v, true) from config);
+    """)
+    await all_idle(pool)  # the pool has read those routines
+    hidden = text("select current_setting('app.hidden')")
+    for sql in [
+        "select set_config(k, v, false) from config",
+        "select set_config('app.' || substr(c.k, 5), v, false) from config c",
+        "select put(substr(k, 5), v) from config",
+        "select load()",
+        "do $$ begin perform set_config(k, v, false) from config; end $$",
+    ]:
+        async with user(engine) as one:
+            for _ in range(2):  # as a program does that makes the call in each transaction
+                await one.execute(text(sql))
+                assert await one.scalar(hidden) == "1"
+                await one.commit()
+            with pytest.raises((ValueError, exc.StatementError), match="name from a table"):
+                await one.scalar(hidden)
+            await one.execute(text("reset all"))
+            assert not await one.scalar(hidden)
+    async with user(engine) as one:
+        for sql, value in [
+            ("select set_config(cast(:name as text), v, false) from config", "1"),
+            ("select put('mark', '')", ""),
+            ("select briefly()", ""),
+            ("select mark()", "2"),
+        ]:
+            await one.execute(text(sql), {"name": "app.mark"})
+            await one.commit()
+            assert (await one.scalar(MARK) or "") == value
 
 
 async def test_a_setting_lasts_however_its_name_is_put_together(engine, pool, user):

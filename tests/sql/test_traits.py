@@ -1,5 +1,7 @@
 """The guard's reading of SQL, without a server."""
 
+import tracemalloc
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -126,3 +128,14 @@ def test_long_sql_is_read_in_steps_and_to_its_end(filler):
     sql = "select " + filler * many + "*/" * (many if filler == "/*" else 0) + "; commit"
     assert len(list(_sql.classify(sql))) >= 2
     assert classify(sql).ending == "COMMIT"
+
+
+def test_a_long_literal_full_of_escapes_takes_little_memory_to_read():
+    sql = "select E'" + r"\001" * 250_000 + "'"
+    tracemalloc.start()
+    try:
+        assert classify(sql).statements == 1
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * len(sql)

@@ -148,6 +148,12 @@ async def test_notices_are_kept_in_order_for_their_own_transaction(pool):
     assert [notice.message for notice in later.notices] == ["three"]
 
 
+async def test_a_batch_keeps_only_the_last_notices_of_a_noisy_statement(pool):
+    noisy = "do $$ begin for n in 1..10050 loop raise notice '%', n; end loop; end $$"
+    (result,) = await pool.batch([Statement(noisy)])
+    assert [int(notice.message) for notice in result.notices] == [*range(51, 10_051)]
+
+
 async def test_a_caught_sql_error_dooms_the_transaction(pool):
     with pytest.raises(TransactionAborted) as caught:
         async with pool.transaction() as tx:

@@ -14,7 +14,7 @@ class VirtualSession:
     Each of its transactions may get another server session, which is reset afterwards. So the
     pool asks the server what a transaction has left, before the reset. Settings are applied again
     in later transactions. What cannot be applied again is noted, so that SQL which counts on it
-    is refused. `_wire/leftovers.py` does both.
+    is refused. `_session/leftovers.py` does both.
     """
 
     json_loads: Callable[[str], Any] | None = None  # unless the pool has a `json=` of its own
@@ -23,10 +23,16 @@ class VirtualSession:
     # Its temporary tables that hid an ordinary table, which their names would now reach.
     lost_tables: set[str] = field(default_factory=set)
     lost_settings: bool = False  # a connection broke before it could tell what SET had left
+    lost_unnamed_settings: bool = False  # it has set some whose names the pool could not find
 
     @property
     def has_lost_state(self) -> bool:
-        return bool(self.lost_locks or self.lost_tables or self.lost_settings)
+        return bool(
+            self.lost_locks or self.lost_tables or self.lost_settings or self.lost_unnamed_settings
+        )
+
+    def note_unnamed_settings(self, *, are_lost: bool) -> None:
+        self.lost_unnamed_settings = are_lost
 
     def lose(self, *, locks: int = 0, tables: Iterable[str] = (), settings: bool = False) -> None:
         self.lost_locks += locks

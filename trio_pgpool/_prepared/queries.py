@@ -50,6 +50,11 @@ def _as_sql(column: str) -> str:
         CASE WHEN {tree} ~ ':commandType [2-6]' THEN 'update' END)"""
 
 
+# Printing a parse tree locks its tables, so we do that only to see the arguments of set_config.
+_BODY_THAT_SETS = """CASE
+    WHEN strpos(prosqlbody::text, ':funcid ' || 'pg_catalog.set_config'::regproc::oid || ' ') > 0
+    THEN pg_get_function_sqlbody(p.oid) END"""
+
 CHECKSUM = f"""
     SELECT 'checksum' AS kind, count(*) || ' ' || coalesce(sum(hashtext(xmin::text)), 0) AS value
     FROM (
@@ -74,7 +79,8 @@ ROUTINES = f"""
             CASE WHEN proconfig IS NOT NULL THEN (
                 SELECT substr(setting, 13) FROM unnest(proconfig) setting
                 WHERE starts_with(setting, 'search_path=')) END,
-            CASE WHEN prosqlbody IS NOT NULL THEN {_as_sql("prosqlbody")}
+            CASE WHEN prosqlbody IS NOT NULL
+                THEN concat_ws(';', {_as_sql("prosqlbody")}, {_BODY_THAT_SETS})
                 WHEN lanname <> 'c' THEN prosrc END
         FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE p.{_ADDED} AND prokind <> 'a'
         UNION ALL SELECT oid, proname, 'function', 'sql', 's', NULL, NULL,

@@ -37,7 +37,8 @@ _BUILT_IN_SETTINGS = messages.command(f"""{ON_PRIMARY}SELECT 'set', name, settin
 # The server lists neither custom settings nor the role, and does not tell who set them. So we name
 # the candidates, and read each again after a reset, which gives its default.
 _NAMED_SETTINGS = f"""{ON_PRIMARY}SELECT $1::text, name, pg_catalog.current_setting(name, true)
-    FROM pg_catalog.unnest(pg_catalog.string_to_array($2, ' ')) name"""
+    FROM pg_catalog.unnest(pg_catalog.string_to_array($2, ' ')) name
+    WHERE pg_catalog.current_setting(name, true) IS NOT NULL"""
 TO_DEFAULTS = b"".join(
     map(messages.command, ("SET SESSION AUTHORIZATION DEFAULT", "RESET ROLE", "RESET ALL"))
 )
@@ -51,6 +52,14 @@ def refuse_lost_state(virtual: VirtualSession, traits: SqlTraits, effects: Effec
             "the connection broke before it could tell what a SET had changed, so this statement "
             "would run without that setting; close this Connection or Session, and open another"
         )
+    if virtual.lost_unnamed_settings:
+        if Effect.SETS_BY_VARIABLE not in effects and "all" not in traits.session_settings:
+            raise ValueError(
+                "set_config has taken a setting's name from a table, and PostgreSQL cannot list "
+                "such settings, so this statement would run without it. Bind the name as an "
+                "argument, or make that call first in each transaction; RESET ALL lets you go on"
+            )
+        virtual.note_unnamed_settings(are_lost=False)
     if virtual.lost_locks:
         if Effect.UNLOCKS_SESSION not in effects:
             raise ValueError(
@@ -75,6 +84,7 @@ class Leftovers:
         self._options = options
         self._may_lock = self._may_set = self._may_hide_table = False
         self._shows_lock = self._shows_set = False  # the text itself does, and not only a routine
+        self._may_set_by_variable = self._shows_set_by_variable = False
         self._custom_names = {name for name in options.settings if "." in name}
         self._words: set[str] = set()  # a custom name may be one of these after a prefix
         self._last_set: set[str] = set()  # the names whose last command was a SET, not a RESET
@@ -89,6 +99,8 @@ class Leftovers:
         if Effect.SETS_SESSION in effects:
             self._may_set = True
             self._shows_set |= Effect.SETS_SESSION in traits.effects
+            self._may_set_by_variable |= Effect.SETS_BY_VARIABLE in effects
+            self._shows_set_by_variable |= Effect.SETS_BY_VARIABLE in traits.effects
             text = sql[:_LONGEST_SEARCHED].replace('"', "")
             self._custom_names.update(CUSTOM_NAME.findall(text), CUSTOM_PREFIX.findall(text))
             self._note_words(text)
@@ -151,6 +163,17 @@ class Leftovers:
             if (value != defaults.get(name) or overrides_option) and not is_unchanged_option:
                 lasting[name] = value
         virtual.replace_settings(lasting)
+        if self._may_set_by_variable and not self._has_found_name(found, lasting):
+            virtual.note_unnamed_settings(are_lost=True)
+
+    def _has_found_name(self, found: dict[str, dict[str, str]], lasting: dict[str, str]) -> bool:
+        """A variable gave a setting's name. Did it come from SQL or arguments that we have seen?"""
+        words = {word.lower() for word in self._words}
+        for name in (found["now"] | found["set"]).keys() - _ROLES:
+            if name in words or name.rpartition(".")[2] in words:
+                return True
+        # One routine may pass the name on to another.
+        return not self._shows_set_by_variable and any("." in name for name in lasting)
 
     def unanswered(self, *, committed: bool) -> None:
         """The link broke, or a question failed. Assume that what the text shows has happened."""

@@ -5,7 +5,7 @@ import re
 
 from .._steps import ITEMS_PER_STEP, Steps
 from .lexer import LONGEST_NAME, tokens
-from .session_settings import settings_changed_by
+from .session_settings import sets_by_variable, settings_changed_by
 
 
 class Effect(enum.IntFlag):
@@ -19,6 +19,7 @@ class Effect(enum.IntFlag):
     LOCKS_SESSION = enum.auto()  # it takes an advisory lock that outlasts its transaction
     UNLOCKS_SESSION = enum.auto()
     SETS_SESSION = enum.auto()  # it changes a setting beyond its transaction
+    SETS_BY_VARIABLE = enum.auto()  # and that setting's name may come from a table
     CHANGES_SETTING = enum.auto()  # for however long, so that the tenant may now be another
 
 
@@ -54,6 +55,12 @@ def body_effects(body: str) -> Effect:
     lowered = body.lower()
     found = Effect(sum(effect for effect, sign in _SIGNS.items() if sign.search(lowered)))
     return found | Effect.SETS_SESSION if settings_changed_by(lowered) else found
+
+
+def variable_name_effect(body: str) -> Effect:
+    """This needs the body as it was written, with the commas between arguments."""
+    is_found = len(body) <= _LONGEST_SEARCHED and sets_by_variable(body.lower())
+    return Effect.SETS_BY_VARIABLE if is_found else NO_EFFECT
 
 
 def copied_columns(body: str) -> set[tuple[str, str]]:
@@ -92,5 +99,8 @@ def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
         if not count % ITEMS_PER_STEP:
             yield
     if is_sql and "execute" not in names:
-        return names, body_effects(" ".join(code))
-    return names | set(_WORD.findall(body.lower())), body_effects(" ".join(words) or body)
+        effects = body_effects(" ".join(code))
+    else:
+        names.update(_WORD.findall(body.lower()))
+        effects = body_effects(" ".join(words) or body)
+    return names, effects | variable_name_effect(body) if "set_config" in names else effects

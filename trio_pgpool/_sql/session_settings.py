@@ -18,6 +18,10 @@ _SET = re.compile(
     ("?\w[\w$"]*(?:\s*\.\s*[\w$"]+)*+(?!\.))?""",
     re.VERBOSE,
 )
+# A column or a variable, in a call's first argument: a word that is no function, type or keyword.
+_VARIABLE = re.compile(r"(?<![\w$:])(?<!as )(?!as\b)[^\W\d]\w*+(?!\s*[(.']|\s*=>)")
+_FIRST_ARGUMENT = re.compile(r"\((?:[^(),]++|\((?:[^()]++|\([^()]*+\))*+\))*+")
+_STRING = re.compile(r"'[^']*+'")
 _UPDATES_SETTINGS = re.compile(r"\bupdate\s+(?:pg_catalog\s*\.\s*)?pg_settings\b")
 _LONGEST_CALL = 4096
 
@@ -34,6 +38,21 @@ def set_config_name(text: str, parenthesis: int) -> str | None:
                 break
     name = _LITERAL_NAME.match(call)
     return name[1] if name else COMPUTED
+
+
+def takes_name_from_variable(text: str, parenthesis: int) -> bool:
+    """Is the name in the `set_config` with this opening parenthesis a column or a variable?"""
+    call = _STRING.sub("''", text[parenthesis : parenthesis + _LONGEST_CALL].lower())
+    name = _FIRST_ARGUMENT.match(call)
+    return name is not None and _VARIABLE.search(name[0]) is not None
+
+
+def sets_by_variable(body: str) -> bool:
+    """Does a body in lower case change such a setting beyond its transaction?"""
+    return any(
+        set_config_name(body, call.end()) == COMPUTED and takes_name_from_variable(body, call.end())
+        for call in _SET_CONFIG.finditer(body)
+    )
 
 
 def settings_changed_by(body: str) -> set[str]:

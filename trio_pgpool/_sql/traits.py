@@ -10,9 +10,9 @@ import re
 from dataclasses import dataclass, field
 
 from .._steps import BYTES_PER_STEP, ITEMS_PER_STEP, Steps
-from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns
+from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns, variable_name_effect
 from .lexer import tokens
-from .session_settings import set_config_name
+from .session_settings import set_config_name, takes_name_from_variable
 
 # Settings that change what a text means when it is parsed: its names, and its literals.
 NAMING_SETTINGS = frozenset({"role", "search_path", "session_authorization"})
@@ -167,6 +167,8 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             if (setting := set_config_name(sql, start)) is not None:
                 traits.effects |= Effect.SETS_SESSION
                 traits.session_settings[setting] = True
+                if takes_name_from_variable(sql, start):
+                    traits.effects |= Effect.SETS_BY_VARIABLE
             else:
                 calls.add("local")  # the pool undoes nothing of it
         elif kind == "string" and words[0] in ("create", "do"):
@@ -240,7 +242,7 @@ def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> No
         traits.effects |= Effect.RESHAPES
         traits.changes_access = traits.changes_setting = True
     if kind == "string" and command == "do":
-        traits.effects |= body_effects(word)
+        traits.effects |= body_effects(word) | variable_name_effect(word)
     elif kind == "string" and traits.cacheable and _MOMENT.search(word):
         traits.keeps_plan = False  # 'now' would stay the moment of the first use
     elif kind == "parameter":
