@@ -12,7 +12,7 @@ import pytest
 
 from trio_pgpool import open_pool
 from trio_pgpool._prepared import catalog
-from trio_pgpool._supervisor import supervisor
+from trio_pgpool._supervisor import failover, supervisor
 from trio_pgpool.testing import (
     find_pgbouncer,
     find_pgpool,
@@ -62,10 +62,11 @@ def steady_catalog(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_stray_round_trips(request):
+def no_stray_round_trips(request, monkeypatch):
     """A test with a proxy counts or holds round trips, so none may come by the clock."""
     if {"proxy", "pg_proxy"} & {*request.fixturenames}:
         request.getfixturevalue("steady_catalog")
+        monkeypatch.setattr(failover, "OVERDUE_SECONDS", float("inf"))
 
 
 @pytest.fixture(scope="session")

@@ -150,7 +150,7 @@ async def test_a_bug_of_ours_comes_out_of_open_pool_and_no_caller_hangs(
         raise ZeroDivisionError
 
     async def caller():
-        with pytest.raises(PoolClosed):
+        with pytest.raises((PoolClosed, CommitUnknown)):  # by where its call had got to
             while True:
                 await pool.execute("select")
         outcomes.append("failed")

@@ -126,7 +126,7 @@ async def test_a_deadlock_across_primary_and_replica_is_found(shared_pair):
     async with open_pool(primary.dsn, Server(standby.dsn, replica=True), size=1) as pool:
         async with trio.open_nursery() as nursery, pool.transaction():
             nursery.start_soon(replica_then_primary)
-            await until(lambda: pool.statistics().tasks_waiting)
+            await until(lambda: pool.statistics().servers[0].tasks_waiting)
             with pytest.raises(PoolDeadlock):
                 await pool.execute("select", replica=True)
 

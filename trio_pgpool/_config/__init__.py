@@ -20,6 +20,7 @@ from .options import (
     Types,
     check_count,
     check_seconds,
+    for_own_connections,
     make_endpoint,
 )
 from .search_path import SchemaList, fold_unquoted

@@ -38,6 +38,7 @@ class TransactionOptions(TypedDict, total=False):
     read_only: bool
     deferrable: bool
     replica: bool
+    after: str | None
     queue_key: Hashable
     timeout: None
 
@@ -48,7 +49,7 @@ _OPTIONS = TransactionOptions.__optional_keys__
 class BeginOptions:
     """Checked options of one transaction, on top of the pool's settings."""
 
-    __slots__ = ("begin", "queue_key", "read_only", "replica", "settings", "virtual")
+    __slots__ = ("after", "begin", "queue_key", "read_only", "replica", "settings", "virtual")
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class BeginOptions:
         read_only: bool = False,
         deferrable: bool = False,
         replica: bool = False,
+        after: str | None = None,
         queue_key: Hashable = None,
         timeout: None = None,
     ) -> None:
@@ -76,6 +78,9 @@ class BeginOptions:
                 queue_key = frozenset(self.settings.items())
         self.queue_key = queue_key
         self.virtual = virtual
+        if after is not None and not isinstance(after, str):
+            raise TypeError(f"after must be a str from pool.position(), not {type(after).__name__}")
+        self.after = after
         self.replica = replica
         self.read_only = read_only or replica
         self.begin = "BEGIN"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from ssl import CERT_NONE, SSLContext
 from typing import Any, Protocol, TypeAlias
 
@@ -50,6 +50,8 @@ class Server:
         dsn: A connection string. Hosts within it are alternatives, tried in order.
         size: Connections to this server. :meth:`Pool.resize` leaves it alone.
         replica: Serve only transactions that ask for ``replica=True``.
+        max_lag: A replica that is more seconds behind than this serves nothing until it has
+            caught up. ``None`` is no limit.
         password: As for :func:`open_pool`.
         ssl: As for :func:`open_pool`.
         pooler: As for :func:`open_pool`.
@@ -59,6 +61,7 @@ class Server:
     _: KW_ONLY
     size: int | None = None
     replica: bool = False
+    max_lag: float | None = 30
     password: Password | None = None
     ssl: SSLContext | None = None
     pooler: bool | None = None
@@ -71,6 +74,8 @@ class Server:
         if self.size is not None:
             check_count("size", self.size)
         check_flag("replica", self.replica)
+        if self.max_lag is not None:
+            check_seconds("max_lag", self.max_lag)
         if self.pooler is not None:
             check_flag("pooler", self.pooler)
         if isinstance(self.password, str):
@@ -104,6 +109,7 @@ class Endpoint:
     connect_timeout: float
     json: Json | None
     has_own_size: bool = False
+    max_lag: float | None = None  # only a replica has one
 
     @property
     def name(self) -> str:
@@ -149,7 +155,17 @@ def make_endpoint(
         connect_timeout=connect_timeout or target.connect_timeout or 10,
         json=json,
         has_own_size=server.size is not None,
+        max_lag=server.max_lag if server.replica and server.max_lag != math.inf else None,
     )
+
+
+def for_own_connections(server: str | Server, caller: str) -> Server:
+    """For lanes, a listener or a lock, which can share a pool's `Server` but not its `size`."""
+    if not isinstance(server, Server):
+        return Server(server)
+    if server.replica:
+        raise ValueError(f"{caller} needs the primary, but this Server has replica=True")
+    return replace(server, size=None)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ class Attempt:
         password: str | None,
         attrs: str,
         finish: Finish | None,  # None for a visit, which only learns what the server is
+        admit: Callable[[ServerInfo], None],  # called once it is known; may raise `Unsuitable`
     ) -> None:
+        self._admit = admit
         self._endpoint = endpoint
         self._poller = poller
         self._databases = databases
@@ -149,6 +151,7 @@ class Attempt:
     async def _establish(
         self, session: Session, protocol: _asyncpg.Protocol, server: ServerInfo
     ) -> Login:
+        self._admit(server)
         if mismatch := server.mismatch(self._attrs):
             raise Unsuitable(mismatch, server)
         place = replace(session.stream.address, tls=None, tls_direct=False)

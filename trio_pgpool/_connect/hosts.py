@@ -13,13 +13,14 @@ from typing import NamedTuple
 import asyncpg
 import trio
 
-from .._config import Endpoint, is_text
+from .._config import Endpoint, Host, is_text
 from .._errors import ConnectError, ConnectionLost, describe
 from .._prepared import Databases
 from .._transport import Address, Poller, TlsRefused, resolve
 from .attempt import Attempt, Finish, Login, Unsuitable, rejects_our_certificate, root_cause
 from .pooler import PresetRole
 from .scram import Untrusted
+from .server_info import ServerInfo
 from .setup import SetupFailed
 
 _EXPECTED = (
@@ -68,13 +69,18 @@ class Search(NamedTuple):
     is_read_only: bool = False  # no host is known to take writes, so `first` will do as it is
     # Where sessions that take writes are logged in at this moment.
     in_use: Callable[[], Collection[Address]] = tuple
+    # Why a server must not be used, whatever its role.
+    objection: Callable[[ServerInfo], str | None] = lambda server: None
+    # These tell where the login waits, and when the server there has identified itself.
+    on_dial: Callable[[Address | None], None] = lambda place: None
+    on_answer: Callable[[], None] = lambda: None
 
 
 async def log_in(
     endpoint: Endpoint, poller: Poller, databases: Databases, finish: Finish, search: Search
 ) -> Login:
     """Raises ConnectError if no host gives a suitable session."""
-    tries = _Tries(endpoint, poller, databases, finish, await _ask_password(endpoint))
+    tries = _Tries(endpoint, poller, databases, finish, await _ask_password(endpoint), search)
     wanted = endpoint.session_attrs
     falls_back = endpoint.target.session_attrs is None and not endpoint.replica
     read_only: dict[Address, bool] = {}  # with whether it is a standby
@@ -88,8 +94,9 @@ async def log_in(
                 return login
             failure = tries.failures[places.name]
             if isinstance(failure, Unsuitable):
-                read_only[place] = failure.server.standby
-            elif place in search.in_use() and _is_alive(failure) and not places.are_shuffled:
+                if not search.objection(failure.server):
+                    read_only[place] = failure.server.standby
+            elif place in search.in_use() and is_alive(failure) and not places.are_shuffled:
                 raise _connect_error(endpoint, tries.failures)  # no reason to leave a primary
     # A primary first, since a standby may lag. But never away from one that is taking writes.
     for place in sorted(read_only, key=read_only.__getitem__) if falls_back else ():
@@ -110,7 +117,7 @@ async def visit(
             continue
         if tries is None:
             try:
-                tries = _Tries(endpoint, poller, None, None, await _ask_password(endpoint))
+                tries = await _Tries.for_visits(endpoint, poller)
             except ConnectError:
                 return None
         if login := await tries.at(place, places.name, attrs):
@@ -118,6 +125,27 @@ async def visit(
                 await login.session.aclose()
             return login
     return None
+
+
+async def log_in_briefly(
+    endpoint: Endpoint, poller: Poller, place: Address
+) -> Login | BaseException:
+    """A session that only takes our own questions, and that the caller closes. Or why not."""
+    try:
+        tries = await _Tries.for_visits(endpoint, poller)
+    except ConnectError as error:
+        return error
+    return await tries.at(place, "", "any") or tries.failures[""]
+
+
+async def addresses_of(
+    endpoint: Endpoint, host: Host, failures: dict[str, BaseException] | None = None
+) -> list[Address]:
+    """Empty if its name cannot be looked up."""
+    failures = {} if failures is None else failures
+    with _noting(failures, str(host)), trio.fail_after(endpoint.connect_timeout):
+        return [Address(host, *found, endpoint.target.keepalive) for found in await resolve(host)]
+    return []
 
 
 class _Places:
@@ -147,11 +175,7 @@ class _Places:
         endpoint, first = self._endpoint, self._first
         while self._hosts and not self._addresses:
             host = self._hosts.pop(0)
-            with _noting(self._failures, str(host)), trio.fail_after(endpoint.connect_timeout):
-                keepalive = endpoint.target.keepalive
-                self._addresses = [
-                    Address(host, *found, keepalive) for found in await resolve(host)
-                ]
+            self._addresses = await addresses_of(endpoint, host, self._failures)
             if first is not None and first.host == host and not self._addresses:
                 self._addresses = [first]  # it is the resolver that has failed, not the server
             if self.are_shuffled:
@@ -175,15 +199,28 @@ class _Tries:
         databases: Databases | None,
         finish: Finish | None,
         password: str | None,
+        search: Search,
     ) -> None:
+        self._search = search
         self.failures: dict[str, BaseException] = {}
         self._seconds = endpoint.connect_timeout
         self._attempt = partial(Attempt, endpoint, poller, databases, password, finish=finish)
 
+    @classmethod
+    async def for_visits(cls, endpoint: Endpoint, poller: Poller) -> "_Tries":
+        return cls(endpoint, poller, None, None, await _ask_password(endpoint), Search())
+
     async def at(self, place: Address, name: str, attrs: str) -> Login | None:
+        self._search.on_dial(place)
         with _noting(self.failures, name), trio.fail_after(self._seconds):
-            return await self._attempt(attrs).run(place)
+            return await self._attempt(attrs, admit=self._admit).run(place)
+        self._search.on_dial(None)
         return None
+
+    def _admit(self, server: ServerInfo) -> None:
+        self._search.on_answer()
+        if objection := self._search.objection(server):
+            raise Unsuitable(objection, server)
 
 
 @contextlib.contextmanager
@@ -223,7 +260,7 @@ def _shortage(error: BaseException | None) -> str | None:
     return None
 
 
-def _is_alive(failure: BaseException) -> bool:
+def is_alive(failure: BaseException) -> bool:
     """Does this failure to log in say nothing against the server?"""
     return (
         isinstance(failure, Shortage | asyncpg.TooManyConnectionsError)

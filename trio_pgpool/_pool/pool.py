@@ -82,6 +82,7 @@ class Pool:
         read_only: bool = False,
         deferrable: bool = False,
         replica: bool = False,
+        after: str | None = None,
         queue_key: Hashable = None,
         timeout: None = None,
     ) -> Transaction:
@@ -100,7 +101,10 @@ class Pool:
                 default is the server's.
             read_only: Refuse writes.
             deferrable: With ``serializable`` and ``read_only``, wait for a safe snapshot.
-            replica: Read-only, and on a replica while any can be reached.
+            replica: Read-only, and on a replica while any can be reached and is within its
+                ``max_lag``.
+            after: A token from :meth:`position`. A replica serves only if it has reached that
+                position, and else the primary does. A bad or foreign token means the primary.
             queue_key: Whose turn this is when connections are short: a free one goes to the key
                 that holds the fewest. By default, ``settings`` and ``role`` together.
             timeout: Only ``None``, for code written for asyncpg. Use a cancel scope.
@@ -114,6 +118,7 @@ class Pool:
             read_only=read_only,
             deferrable=deferrable,
             replica=replica,
+            after=after,
             queue_key=queue_key,
             timeout=timeout,
         )
@@ -382,6 +387,15 @@ class Pool:
             return await tx.copy_records_to_table(
                 table_name, records=records, columns=columns, schema_name=schema_name, where=where
             )
+
+    async def position(self) -> str:
+        """A short token for ``after=``, which covers every commit that this pool has acknowledged.
+
+        It may travel to another process, as in a cookie. It costs a round trip to the primary, and
+        does not wait in the queue. If the primary cannot tell within ``grace``, the token is one
+        that no replica reaches.
+        """
+        return await self._supervisor.position()
 
     def statistics(self) -> PoolStatistics:
         """The state of the connections now, and totals since the pool opened."""

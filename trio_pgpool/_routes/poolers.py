@@ -158,7 +158,7 @@ class Pgpool(PgpoolRaw):
     def resume(self, options: BeginOptions) -> Commands:
         """In each flight, since Pgpool-II forgets it at a savepoint's rollback."""
         may_balance = options.replica and options.begin == "BEGIN READ ONLY"
-        return NO_COMMANDS if may_balance else _STAY_ON_PRIMARY
+        return NO_COMMANDS if may_balance and options.after is None else _STAY_ON_PRIMARY
 
     def _with_settings(
         self, first: Commands, settings: dict[str, str], *, is_local: bool

@@ -261,6 +261,11 @@ class Session(Listener):
         if self.state == "clean":
             self.has_begun = True
             preamble = self.route.begin(current.options, before_snapshot=before_snapshot)
+        elif self.state == "open" and not self.has_begun:
+            # A question of ours has kept its transaction open, to keep a pooler's server for us.
+            self.has_begun = True
+            begin = self.route.begin(current.options, before_snapshot=before_snapshot)
+            preamble = commands.ROLLBACK + begin
         else:
             self.check_usable()
             preamble = self.route.resume(current.options) if self.state == "open" else NO_COMMANDS
@@ -389,6 +394,18 @@ class Session(Listener):
     def watch(self, on_broken: Callable[[], object]) -> None:
         self._on_broken = on_broken
 
+    @property
+    def waiting_since(self) -> float:
+        """By `time.monotonic`, like `heard_at`. Infinity unless the server owes a reply."""
+        return self.stream.waiting_since
+
+    @property
+    def heard_at(self) -> float:
+        return self.stream.heard_at
+
+    def report_waits(self, on_wait: Callable[[float], object]) -> None:
+        self.stream.report_waits(on_wait)
+
     def poll(self) -> None:
         """Take in what has arrived, which may be news of the session's death."""
         self.stream.read()
@@ -414,6 +431,10 @@ class Session(Listener):
     def hang_up(self, reason: str) -> None:
         """Like `abort`, for a server that has stopped answering: say no goodbye."""
         self.stream.close(reason)
+
+    def abandon(self, reason: str) -> None:
+        """Like `hang_up`, after a failover: what is still unsent must never reach that server."""
+        self.stream.abandon(reason)
 
     async def aclose(self) -> bool:
         """Log out and wait until the server has ended the session. True if we saw it do so."""

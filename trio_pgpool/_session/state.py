@@ -55,7 +55,8 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         "idle": "clean",
         "break": "broken",
     },
-    "open": {**_WORK, **_ANSWERS},
+    # A whole read may follow a question that has kept its transaction open.
+    "open": {**_WORK, **_ANSWERS, "read and end": "reading"},
     # The server refuses all but a rollback, to a savepoint or of everything.
     "failed": {**_WORK, **_ANSWERS},
     # The server takes nothing but COPY's data, and its end.

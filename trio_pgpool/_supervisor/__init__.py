@@ -1,5 +1,6 @@
 """The nursery, its workers, and the queue in which requests wait for them."""
 
+from .after import check_out_after
 from .checkout import Checkout
 from .connection import LoginHooks
 from .dedicated import (

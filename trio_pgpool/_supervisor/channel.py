@@ -28,6 +28,8 @@ class Receiver(Protocol):
     replace_at: float
 
     @property
+    def is_late(self) -> bool: ...
+    @property
     def is_nearly_free(self) -> bool: ...
     def serve(self, checkout: Checkout, now: float) -> None: ...
     def wake(self) -> None: ...
@@ -50,6 +52,7 @@ class RequestChannel:
         self.parked: dict[Receiver, None] = {}  # those that are logged in and free
         self.resting: dict[Receiver, None] = {}  # those that have logged out, unused
         self.timer_is_set = False
+        self.wanted_at = -math.inf  # when a transaction last asked for a replica
         self._limits = limits
         self._timer = trio.CancelScope()
 
@@ -59,11 +62,14 @@ class RequestChannel:
 
     @property
     def is_available(self) -> bool:
-        """Is a worker logged in, or is there reason to think that one can log in when asked?"""
-        if self.is_up:
+        """Can a worker serve, or is there reason to think that one can log in when asked?"""
+        if any(worker.state in UP and not worker.is_late for worker in self.workers):
             return True
         failing = self._failing_servers()
         return any(w.state in DORMANT and w.server not in failing for w in self.workers)
+
+    def note_demand(self, now: float) -> None:
+        self.wanted_at = now
 
     def wake_resting(self) -> None:
         """Have more workers log in, if those that are about to be free are too few."""

@@ -4,18 +4,20 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import asyncpg
 import trio
 
 from .._backoff import jittered
 from .._config import Endpoint, Limits
-from .._connect import ServerInfo, end_stray_session, log_in, read_server_info
+from .._connect import Login, ServerInfo, end_stray_session, log_in, read_server_info
 from .._errors import PoolClosed, describe
 from .._log import logger
 from .._session import Session, look_at_catalog
 from .._transport import Poller
-from .primary import Member
+from .lag import Freshness
+from .member import Member
 from .server_state import ServerState
 
 
@@ -30,6 +32,7 @@ class Connection:
         self, name: str, server: ServerState, limits: Limits, poller: Poller, hooks: LoginHooks
     ) -> None:
         self.retire_at = math.inf
+        self.freshness: Freshness | None = None  # of a replica that has a `max_lag`
         self._name = name
         self._server = server
         self._limits = limits
@@ -43,9 +46,11 @@ class Connection:
     async def log_in(self) -> Session:
         server = self._server
         generation = server.generation
-        started, term, search = trio.current_time(), server.primary.term, server.primary.search()
-        login = await log_in(server.endpoint, self._poller, server.databases, self._finish, search)
-        self._member = server.primary.join(login, term, self._limits, self._poller)
+        started = trio.current_time()
+        login, term = await self._log_in()
+        self._member = server.primary.join(login, term)
+        self.freshness = server.lag and server.lag.freshness_of(login.server)
+        login.session.report_waits(server.failover.note_wait)
         if generation != server.generation:
             server.primary.outdate(login.session)
         now = trio.current_time()
@@ -54,6 +59,19 @@ class Connection:
         if self._hooks.logged_in is not None:
             self._hooks.logged_in(server.endpoint, now - started)
         return login.session
+
+    async def _log_in(self) -> tuple[Login, int]:
+        """With the term in which it began. It begins again if a failover cancels it."""
+        server = self._server
+        while True:
+            term = server.primary.term
+            with server.failover.pending_login() as pending:
+                search = server.primary.search()._replace(
+                    on_dial=pending.waits_at,
+                    on_answer=partial(server.failover.note_answer, pending),
+                )
+                databases, finish = server.databases, self._finish
+                return await log_in(server.endpoint, self._poller, databases, finish, search), term
 
     async def _finish(self, session: Session) -> None:
         if self._stray is not None:
@@ -74,9 +92,21 @@ class Connection:
         session, asked = member.login.session, self._server.endpoint.target.session_attrs
         with _pinging(session, self._limits.grace):
             info = await read_server_info(session)
-            primary.note(member, info.read_only)
+            primary.note_access(member, read_only=info.read_only)
             if asked and info.mismatch(member.login.accepted_as):
-                primary.mismatched(member)
+                primary.note_wrong_role(member)
+
+    async def run_errand(self) -> None:
+        assert self._member is not None
+        with _pinging(self._member.login.session, self._limits.grace):
+            await self._server.errands.waiting.pop(0)(self._member)
+
+    async def check_lag(self) -> None:
+        member, lag, freshness = self._member, self._server.lag, self.freshness
+        assert member is not None and lag is not None and freshness is not None
+        answers = await lag.ask_primaries(member, freshness)
+        with _pinging(member.login.session, self._limits.grace):
+            await lag.compare(member, freshness, answers)
 
     async def look_at_catalog(self, *, only_types: bool = False) -> None:
         assert self._member is not None
@@ -107,7 +137,7 @@ class Connection:
             self._member.login.session.abort("the pool has closed", None, PoolClosed)
 
     async def log_out(self) -> None:
-        member, self._member = self._member, None
+        member, self._member, self.freshness = self._member, None, None
         if member is None:
             return
         self._server.primary.leave(member)

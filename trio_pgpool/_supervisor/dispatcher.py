@@ -49,13 +49,19 @@ class Dispatcher:
         if get_ident() != self._thread:
             raise RuntimeError("a pool serves one trio.run; from a thread, use trio.from_thread")
 
-    async def check_out(self, options: BeginOptions, *, background: bool) -> Checkout:
+    async def check_out(
+        self, options: BeginOptions, *, background: bool, on_primary: bool = False
+    ) -> Checkout:
         """It checks for cancellation, but lets other tasks run only if it has to wait."""
         if self.closing and (self._is_closed or not background):
             raise pool_closed()
         if get_ident() != self._thread:
             self.check_thread()
-        channel = self.reads if options.replica and self.reads.is_available else self.writes
+        channel = self.writes
+        if options.replica and not on_primary:
+            self.reads.note_demand(self._now())
+            if self.reads.is_available:
+                channel = self.reads
         deadline = current_effective_deadline()
         if deadline == -inf:  # a cancelled task must take nobody's place
             await checkpoint_if_cancelled()

@@ -1,283 +1,192 @@
-"""Which of an endpoint's hosts its connections use, and what happens when none takes writes.
+"""Which of an endpoint's hosts its connections use.
 
-All connections stay with one primary. When one of them has to go elsewhere, the `term` goes up, and
-every session of an earlier term is replaced between transactions. So a promoted standby and a
-primary that still lives do not both get our writes.
+All connections stay with one primary. When they have to go elsewhere, the `term` goes up, and every
+session of an earlier term is replaced between transactions. So a promoted standby and an old
+primary that still runs do not both get our writes.
 
-While no host takes writes the sessions stay, for reading, and one task looks for a better host.
+Two tasks can bring a move about, besides an ordinary login: `FailoverMonitor` when the primary is
+silent, and `WritableSearch` while no host takes writes.
 """
 
 from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Callable
 
 import trio
 
-from .._backoff import delays
-from .._config import Endpoint, Limits
-from .._connect import Login, Search, visit
+from .._connect import Login, Search, ServerInfo
 from .._log import logger
 from .._session import Session, says_read_only
-from .._transport import Address, Poller
-
-StartTask: TypeAlias = Callable[[Callable[[], Awaitable[object]], str], None]
-Refusal: TypeAlias = Literal["moved", "read-only"]
+from .._transport import Address
+from .member import Member, ServerContext
 
 _OUTDATED = -1  # a term that is never the current one
-_FIRST_PAUSE = 1.0
-_BALANCED_WITHIN = 30.0
-
-
-@dataclass(eq=False)
-class Member:
-    """A session that is logged in, with what it takes to make another like it."""
-
-    login: Login
-    limits: Limits
-    poller: Poller
-    term: int
-    read_only: bool  # as far as we know
-    reported: bool  # what `says_read_only` last gave
+# An address that reaches another server this often is a load balancer, and not a failover.
+_BALANCER_CHANGES, _BALANCER_SECONDS = 4, 30.0
 
 
 class Primary:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        start_task: StartTask,
-        wake: Callable[[], None],
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, context: ServerContext, on_access_change: Callable[[], None]) -> None:
+        endpoint = context.endpoint
         self.term = 0
         self.members: dict[Session, Member] = {}
         self.peers: list[Primary] = []  # of the pool's other servers that take writes
-        self._endpoint = endpoint
-        self._start_task = start_task
-        self._wake = wake
-        self._warn = warn
-        self._falls_back = endpoint.target.session_attrs is None and not endpoint.replica
+        # Where the connections belong, and what answered there. None until a login has settled it.
+        self.address: Address | None = None
+        self.server: ServerInfo | None = None
+        self.last_writable: ServerInfo | None = None
+        self.is_read_only = False  # no host is known to take writes
+        self.needs_writes = False  # the pool has had a primary, or has tried to write
+        # Without target_session_attrs, a read-only host serves reads while no host takes writes.
+        self.falls_back = endpoint.target.session_attrs is None and not endpoint.replica
         self._wants_primary = endpoint.session_attrs in ("read-write", "primary")
-        self._stays = self._wants_primary and not endpoint.target.shuffle_hosts
-        self._home: Address | None = None
-        self._server = ""  # when the one at home started, which tells it from any other
-        self._switches: deque[float] = deque(maxlen=4)  # when home last led to another server
-        self._read_only = False  # no host is known to take writes
-        self._needs_writes = False
-        self._looking = False
-        self._looked = trio.Event()
+        # Otherwise each connection chooses a host for itself.
+        self.keeps_together = self._wants_primary and not endpoint.target.shuffle_hosts
+        self._context = context
+        self._on_access_change = on_access_change
+        self._suggested: Address | None = None
+        self._server_changes: deque[float] = deque(maxlen=_BALANCER_CHANGES)
 
     # Logins.
 
     def search(self) -> Search:
         if not self._wants_primary:
             return Search()
-        first = self._home if self._stays or self._read_only else None
-        return Search(first, self._read_only, lambda: _in_use([self, *self.peers]))
+        first = self._suggested or self.address
+        return Search(
+            first=first if self.keeps_together or self.is_read_only else None,
+            is_read_only=self.is_read_only,
+            in_use=lambda: _writable_addresses([self, *self.peers]),
+            objection=self.objection,
+        )
 
-    def join(self, login: Login, term: int, limits: Limits, poller: Poller) -> Member:
+    def objection(self, server: ServerInfo) -> str | None:
+        """A former primary that comes back may take writes, but they would be lost to the rest."""
+        newest = self.last_writable
+        if not self.keeps_together or newest is None or server.standby:
+            return None
+        if server.system_id != newest.system_id or not 0 < server.timeline < newest.timeline:
+            return None
+        return (
+            f"it is a former primary, on timeline {server.timeline}, and these connections have "
+            f"been on timeline {newest.timeline}; to use it, call recycle() or open them anew"
+        )
+
+    def suggest(self, address: Address) -> None:
+        """The next logins try this address first."""
+        self._suggested = address
+
+    def join(self, login: Login, term: int) -> Member:
         """For a login that began in that term."""
         session, server = login.session, login.server
-        reported = says_read_only(session, server.standby)
-        member = Member(login, limits, poller, self.term, server.read_only, reported)
+        member = Member(login, self.term, server.read_only, says_read_only(session, server.standby))
         self.members[session] = member
         if not self._wants_primary:
             return member
-        if self._falls_back and server.read_only and _in_use(self.peers):
-            member.term = _OUTDATED
-        elif term == self.term:
-            self._settle(login, server.read_only)
-            member.term = self.term
-        elif (self._stays and server.server_started_at != self._server) or (
-            self._falls_back and server.read_only != self._read_only
+        if self.falls_back and server.read_only and _writable_addresses(self.peers):
+            member.join_term(_OUTDATED)  # it would be given writes that another server can take
+        elif term == self.term and not self.objection(server):
+            self.settle_on(login.place, server, read_only=server.read_only)
+            member.join_term(self.term)
+        elif (self.keeps_together and not self.is_current(server)) or (
+            self.falls_back and server.read_only != self.is_read_only
         ):
-            member.term = _OUTDATED  # the others have moved meanwhile, and not to here
-        if self._read_only:
-            self._start_looking()
+            member.join_term(_OUTDATED)  # the others have moved meanwhile, and not to here
+        self._on_access_change()
         return member
 
     def leave(self, member: Member) -> None:
         del self.members[member.login.session]
 
+    def is_current(self, server: ServerInfo) -> bool:
+        return self.server is not None and server.server_started_at == self.server.server_started_at
+
+    # Moves.
+
     def outdate(self, session: Session | None = None) -> None:
-        """Have it replaced between transactions. By default, all of them."""
+        """Have this session replaced between transactions. By default, all of them."""
         for member in self.members.values():
             if session in (None, member.login.session):
-                member.term = _OUTDATED
-        self._wake()
+                member.join_term(_OUTDATED)
+        self._context.wake_workers()
 
-    def forget(self) -> None:
-        """The next login goes through the hosts in their order."""
+    def start_over(self, *, any_timeline: bool = False) -> None:
+        """Replace all sessions, with logins that go through the hosts in their order."""
         self.term += 1
-        self._home, self._server, self._read_only = None, "", False
-        self._looked.set()
-        self._wake()
+        self.address = self.server = self._suggested = None
+        self.is_read_only = False
+        if any_timeline:
+            self.last_writable = None
+        self._on_access_change()
+        self._context.wake_workers()
 
-    def _settle(self, login: Login, read_only: bool) -> None:
-        """This login is the latest word on where to be."""
-        place, server = login.place, login.server.server_started_at
-        has_moved = self._stays and self._server not in ("", server)
-        if has_moved and place != self._home:
-            self._warn(f"all connections move to {place.host}")
-        elif has_moved and self._is_balanced():
-            self._warn(f"{place.host} leads to several servers in turn, which all get our writes")
+    def settle_on(self, address: Address, server: ServerInfo, *, read_only: bool) -> None:
+        """From now on, the connections belong on this server."""
+        warn = self._context.warn
+        has_moved = self.keeps_together and self.server is not None and not self.is_current(server)
+        if has_moved and address != self.address:
+            warn(f"all connections move to {address.host}")
+        elif has_moved and self._is_load_balancer():
+            warn(f"{address.host} leads to several servers in turn, which all get our writes")
             has_moved = False
-        self._home, self._server = place, server
-        was_read_only, self._read_only = self._read_only, read_only and self._falls_back
-        self._needs_writes |= not read_only
-        if was_read_only and not read_only:
-            logger.info("%s: %s takes writes", self._endpoint.name, place.host)
-            self._looked.set()
-        elif self._read_only and not was_read_only:
-            self._looked = trio.Event()
-            if self._needs_writes:
-                self._warn(f"{place.host} takes no writes; it serves reads until a host does")
-            else:
-                self._looked.set()  # the login has just been through all the hosts
-        if has_moved or (was_read_only and not read_only):
+        self.address, self.server, self._suggested = address, server, None
+        was_read_only, self.is_read_only = self.is_read_only, read_only and self.falls_back
+        if not read_only:
+            self.needs_writes, self.last_writable = True, server
+        writes_resume = was_read_only and not read_only
+        if writes_resume:
+            logger.info("%s: %s takes writes", self._context.endpoint.name, address.host)
+        elif self.is_read_only and not was_read_only and self.needs_writes:
+            warn(f"{address.host} takes no writes; it serves reads until a host does")
+        self._on_access_change()
+        if has_moved or writes_resume:
             self.term += 1
-            self._wake()
+            self._context.wake_workers()
         for peer in self.peers:
-            if peer._read_only and not read_only:
-                peer.forget()  # its sessions would take writes that ours can serve
+            if peer.is_read_only and not read_only:
+                peer.start_over()  # its read-only sessions would be given writes that ours can take
 
-    def _is_balanced(self) -> bool:
-        """Home has led to another server. If it keeps doing so, moving would never end."""
-        self._switches.append(now := trio.current_time())
-        is_full = len(self._switches) == self._switches.maxlen
-        return is_full and now - self._switches[0] < _BALANCED_WITHIN
+    def _is_load_balancer(self) -> bool:
+        """Call this when the address has reached another server. Following each would never end."""
+        changes = self._server_changes
+        changes.append(now := trio.current_time())
+        return len(changes) == _BALANCER_CHANGES and now - changes[0] < _BALANCER_SECONDS
 
     # News from a session.
 
     def is_outdated(self, member: Member) -> bool:
-        """Should it be replaced, given what its server has reported since we last looked?"""
-        login = member.login
-        if says_read_only(login.session, login.server.standby) is not member.reported:
-            member.reported = not member.reported
-            self.note(member, member.reported)
+        """Should it be replaced, given the parameters that its server has reported meanwhile?"""
+        read_only = says_read_only(member.login.session, member.login.server.standby)
+        if read_only != member.reported_read_only:
+            member.note_report(read_only=read_only)
+            self.note_access(member, read_only=read_only)
         return member.term != self.term
 
-    def note(self, member: Member, read_only: bool) -> None:
+    def note_access(self, member: Member, *, read_only: bool) -> None:
         """The session's server says that it is read-only, or that it is not."""
-        was_read_only, member.read_only = member.read_only, read_only
-        if read_only == was_read_only or member.term != self.term or self._endpoint.replica:
+        has_changed = read_only != member.read_only
+        member.note_access(read_only=read_only)
+        if not has_changed or member.term != self.term or self._context.endpoint.replica:
             return
-        if not self._falls_back or (read_only and _in_use(self.peers)):
-            if read_only:
-                self.mismatched(member)
-            return
-        self._settle(member.login, read_only)
-        member.term = self.term
-        if read_only:
-            self._start_looking()
+        if self.falls_back and not (read_only and _writable_addresses(self.peers)):
+            self.settle_on(member.login.place, member.login.server, read_only=read_only)
+            # What a login found out on a standby, such as its timeline, ends with the promotion.
+            if read_only or not member.login.server.standby:
+                member.join_term(self.term)
+        elif read_only:
+            self.note_wrong_role(member)
 
-    def mismatched(self, member: Member) -> None:
+    def note_wrong_role(self, member: Member) -> None:
         """The session's server is no longer what target_session_attrs asks for."""
         if member.term == self.term:
-            self._warn("the server has changed its role, so all connections move")
-            self.forget()
+            self._context.warn("the server has changed its role, so all connections move")
+            self.start_over()
 
-    async def write_refused(self, session: Session) -> Refusal | None:
-        """Why the server refused a write. None if it takes writes, or was never meant to."""
-        member = self.members.get(session)
-        if member is None or self._endpoint.replica:
-            return None
-        if member.read_only and member.term == self.term and not self._falls_back:
-            return None
-        self._needs_writes = True
-        if not member.read_only:
-            read_only = await self._ask(member)
-            if read_only is None:
-                return "read-only"  # worth another attempt, but no reason to move
-            if not read_only:
-                return None
-            self.note(member, True)
-        if member.term == self.term and self._read_only:
-            looked = self._looked
-            with trio.move_on_after(member.limits.grace):
-                await looked.wait()
-            looked.set()  # if the first look takes longer, let no more writers wait for it
-        return "read-only" if self._read_only or member.term == self.term else "moved"
-
-    async def _ask(self, member: Member) -> bool | None:
-        """Is this session's server read-only? Its failed transaction can take no question."""
-        session, server = member.login.session, member.login.server
-        if not (server.behind_pooler or session.pooled):
-            return says_read_only(session, server.standby)
-        found: list[Login | None] = []
-        done = trio.Event()
-
-        async def ask() -> None:
-            try:
-                with trio.move_on_after(member.limits.grace):
-                    found.append(await self._look(member, member.login.place.__eq__, "any"))
-            finally:
-                done.set()
-
-        self._start_task(ask, f"{self._endpoint.name}: asks if it takes writes")
-        await done.wait()
-        return found[0].server.read_only if found and found[0] else None
-
-    # While no host takes writes.
-
-    def _start_looking(self) -> None:
-        if not self._looking:
-            self._looking = True
-            self._start_task(self._keep_looking, f"{self._endpoint.name}: looks for a primary")
-
-    async def _keep_looking(self) -> None:
-        """Only while a session is logged in: `join` starts it again."""
-        pauses = None
-        while self._read_only and self.members:
-            member, term = list(self.members.values())[-1], self.term
-            found = await self._find_writable(member)
-            if found and self._read_only and term == self.term:
-                self._settle(found, False)
-            self._looked.set()
-            if not self._read_only:
-                break
-            longest = member.limits.reconnect_delay[1]
-            pauses = pauses or delays(min(_FIRST_PAUSE, longest), longest)
-            await trio.sleep(next(pauses))
-            if self._read_only and self._needs_writes:
-                self._replace_one()
-        self._looking = False
-        self._looked.set()
-
-    async def _find_writable(self, like: Member) -> Login | None:
-        home, is_standby = self._home, like.login.server.standby
-        if is_standby and self._needs_writes and not self._looked.is_set():
-            # We have just lost the primary, so a promotion may be under way. Refused writes wait
-            # for this first look, and so a prompt failover costs them only another attempt.
-            pauses = delays(0.05, _FIRST_PAUSE)
-            with trio.move_on_after(like.limits.grace):
-                while self._read_only:
-                    if found := await self._look(like, lambda place: place == home):
-                        return found
-                    await trio.sleep(next(pauses))
-            self._looked.set()
-        if not self._read_only:
-            return None
-        found = await self._look(like, lambda place: place != home)
-        if found and is_standby and like.login.session in self.members:
-            # If ours has been promoted meanwhile, the other may be the old primary.
-            return await self._look(like, lambda place: place == home) or found
-        return found
-
-    def _replace_one(self) -> None:
-        """Only a new session sees an ALTER DATABASE undone, or an address that leads elsewhere."""
-        if current := [member for member in self.members.values() if member.term == self.term]:
-            current[0].term = _OUTDATED
-            self._wake()
-
-    async def _look(
-        self, like: Member, wanted: Callable[[Address], bool], attrs: str = "read-write"
-    ) -> Login | None:
-        return await visit(self._endpoint, like.poller, wanted, attrs, like.limits.grace)
+    def note_refused_write(self) -> None:
+        self.needs_writes = True
 
 
-def _in_use(primaries: list[Primary]) -> set[Address]:
-    """Where their sessions that take writes are."""
+def _writable_addresses(primaries: list[Primary]) -> set[Address]:
+    """Where those of their sessions are that take writes."""
     return {
         member.login.place
         for primary in primaries

@@ -5,22 +5,42 @@ from functools import partial
 
 import trio
 
-from .._config import Endpoint
+from .._config import Endpoint, Limits
 from .._errors import ConnectError, PoolError
 from .._log import QuietLog, logger
 from .._prepared import Databases
 from .._session import Session
 from .._steps import Steps, run_steps
-from .primary import Primary, StartTask
+from .._transport import Poller
+from .errands import Errands
+from .failover import FailoverMonitor
+from .lag import LagCheck
+from .member import ServerContext, StartTask
+from .positions import PositionReader
+from .primary import Primary
+from .writable_search import WritableSearch
 
 
 class ServerState:
     def __init__(
-        self, endpoint: Endpoint, start_task: StartTask, grace: float, *, runs_transactions: bool
+        self,
+        endpoint: Endpoint,
+        limits: Limits,
+        poller: Poller,
+        start_task: StartTask,
+        wake_a_worker: Callable[["ServerState"], None],
+        *,
+        runs_transactions: bool,
     ) -> None:
         self.endpoint = endpoint
-        self.primary = Primary(endpoint, start_task, self.wake_workers, self._tell)
-        self.databases = Databases(self, grace, are_watched=runs_transactions)
+        context = ServerContext(endpoint, limits, poller, start_task, self.wake_workers, self._tell)
+        self.errands = Errands(partial(wake_a_worker, self))
+        self.primary: Primary = Primary(context, lambda: self.writable_search.review())
+        self.writable_search = WritableSearch(context, self.primary)
+        self.failover = FailoverMonitor(context, self.primary, self.errands)
+        self.positions = PositionReader(context, self.primary, self.errands)
+        self.lag = None if endpoint.max_lag is None else LagCheck(context, endpoint.max_lag)
+        self.databases = Databases(self, limits.grace, are_watched=runs_transactions)
         self.checking_types = trio.Lock()
         self.generation = 0  # a login that began in an earlier one is made again
         self.on_recycle: list[Callable[[], None]] = []
@@ -44,7 +64,7 @@ class ServerState:
 
     def recycle(self) -> None:
         self.generation += 1
-        self.primary.forget()
+        self.primary.start_over(any_timeline=True)
 
     def wake_workers(self) -> None:
         for wake in self.on_recycle:
@@ -83,15 +103,11 @@ class ServerState:
         self._troubled |= self._log.warn(template, cause)
 
 
-def server_states(
-    endpoints: list[Endpoint], start_task: StartTask, grace: float, *, runs_transactions: bool
-) -> list[ServerState]:
-    """For one pool. A server stays on while read-only only if none of the others takes writes."""
-    servers = [
-        ServerState(endpoint, start_task, grace, runs_transactions=runs_transactions)
-        for endpoint in endpoints
-    ]
-    writers = [server.primary for server in servers if not server.endpoint.replica]
-    for primary in writers:
-        primary.peers.extend(other for other in writers if other is not primary)
-    return servers
+def introduce(servers: list[ServerState]) -> None:
+    """To each other, as the servers of one pool."""
+    writers = [server for server in servers if not server.endpoint.replica]
+    for server in writers:
+        server.primary.peers.extend(other.primary for other in writers if other is not server)
+    for server in servers:
+        if server.lag is not None:
+            server.lag.primaries.extend(writer.positions for writer in writers)

@@ -15,7 +15,8 @@ from .._transport import Poller
 from .channel import pool_closed
 from .connection import Connection, LoginHooks
 from .dispatcher import Dispatcher
-from .server_state import ServerState, server_states
+from .positions import position_token
+from .server_state import ServerState, introduce
 from .statistics import PoolStatistics, pool_statistics
 from .telemetry import PoolObserver, Telemetry
 from .worker import Worker
@@ -45,9 +46,12 @@ class Supervisor:
             self._poller = Poller(sum(endpoint.size for endpoint in endpoints))
         except OSError as error:
             raise ConnectError(f"this process is out of resources ({describe(error)})") from error
-        self._servers = server_states(
-            endpoints, self.start_task, limits.grace, runs_transactions=runs_transactions
-        )
+        shared = limits, self._poller, self.start_task, self._wake_a_worker
+        self._servers = [
+            ServerState(endpoint, *shared, runs_transactions=runs_transactions)
+            for endpoint in endpoints
+        ]
+        introduce(self._servers)
         self._workers: list[Worker] = []
         self._changed = trio.lowlevel.ParkingLot()
         self._scope = trio.CancelScope()
@@ -68,6 +72,25 @@ class Supervisor:
     def recycle(self) -> None:
         for server in self._servers:
             server.recycle()
+
+    @property
+    def failovers(self) -> int:
+        """How often it has left a silent primary."""
+        return sum(server.failover.failovers for server in self._servers)
+
+    async def position(self) -> str:
+        if self._scope.cancel_called:
+            raise pool_closed()
+        self.dispatcher.check_thread()
+        writers = [server for server in self._servers if not server.endpoint.replica]
+        return await position_token([(server.primary, server.positions) for server in writers])
+
+    def _wake_a_worker(self, server: ServerState) -> None:
+        """For an errand. If none is free, the first whose transaction ends takes it."""
+        workers = [worker for worker in self._workers if worker.server is server]
+        free = [worker for worker in workers if worker in worker.channel.parked]
+        for worker in free[:1] or workers:
+            worker.review()
 
     def resize(self, size: int) -> None:
         """Of each server that has no size of its own."""

@@ -119,11 +119,17 @@ class Worker:
         if not queue.waiters and self._now() >= self._ping_at:
             await self._ping(connection.ping)
             self._pinged_at = self._now()
+        if self.server.errands.waiting:
+            await self._ping(connection.run_errand)
         # Each at most once before a request, since on a slow link it would be due again at once.
         if self._look_at() <= self._now():
             await self._ping(connection.look_at_catalog)
         if queue.waiters and session.must_check_types:
             await self._ping(connection.check_types)
+        if (freshness := connection.freshness) and freshness.is_due(
+            self._now(), self.used_at, self.channel.wanted_at, has_waiters=bool(queue.waiters)
+        ):
+            await self._ping(connection.check_lag)
         if queue.waiters:
             session.poll()  # its death may be on the socket, and not yet seen
         if session.state == "broken":
@@ -131,9 +137,17 @@ class Worker:
         if self._must_be_replaced():
             return self._enter("closed")
         now, rest_at = self._now(), self.used_at + (self._limits.idle_timeout or inf)
-        self.replace_at = connection.retire_at
+        if freshness and freshness.is_late and now < rest_at:
+            # It is not offered. Its task wakes by the clock, to see if replicas are still wanted.
+            return await self._sleep_until(now + freshness.recheck_seconds)
+        self.replace_at = min(connection.retire_at, freshness.check_at if freshness else inf)
+        if self.server.errands.waiting:  # it came while we were awake, and so has not woken us
+            self.replace_at = -inf
+            if not queue.waiters:
+                return await trio.lowlevel.checkpoint()
         self.channel.parked[self] = None
-        self._dispatcher.lend(self.channel, now, self)
+        if not self.is_late:
+            self._dispatcher.lend(self.channel, now, self)
         if self.checkout is not None:
             return None
         if now >= rest_at:
@@ -234,9 +248,15 @@ class Worker:
     # What other tasks call.
 
     @property
+    def is_late(self) -> bool:
+        """Is its session on a replica that is more than `max_lag` behind?"""
+        freshness = self._connection.freshness
+        return freshness is not None and freshness.is_late
+
+    @property
     def is_nearly_free(self) -> bool:
         """Is it only resetting or pinging its session, or coming back from rest?"""
-        if self.state in RETIRING:
+        if self.state in RETIRING or self.is_late:
             return False
         if self.checkout is not None:
             return self.checkout.released

@@ -21,14 +21,14 @@ async def explain_read_only(checkout: Checkout, error: asyncpg.PostgresError) ->
     session = checkout.session
     if not refused_as_read_only(session, error):
         return None
-    primary = checkout.worker.server.primary
+    search = checkout.worker.server.writable_search
     if session.has_ended:
         # It was autocommit: a part may have committed, so the error must not become retryable.
         # Its SQL may also have made the session read-only, so first let the reset undo that.
         await checkout.cleaned_up()
-        await primary.write_refused(session)
+        await search.explain_refused_write(session)
         return None
-    refusal = await primary.write_refused(session)
+    refusal = await search.explain_refused_write(session)
     if refusal is None:
         return None
     if refusal == "moved":

@@ -17,7 +17,7 @@ from .._errors import ConnectionLost, TransactionAborted, describe, is_retryable
 from .._protocol import Notices
 from .._session import Execution, FirstRow, Outcome, Session, WithoutRows, commit, traits_of
 from .._sql import Sql, resolve
-from .._supervisor import Checkout, Supervisor, TransactionObserver
+from .._supervisor import Checkout, Supervisor, TransactionObserver, check_out_after
 from .open_savepoints import OpenSavepoints
 from .refused_write import explain_read_only
 
@@ -69,7 +69,12 @@ class TransactionState:
         if supervisor.observer is not None:
             self._observer = supervisor.observer.transaction()
         try:
-            checkout = await supervisor.dispatcher.check_out(options, background=self._background)
+            dispatcher, background = supervisor.dispatcher, self._background
+            if options.after is None:
+                checkout = await dispatcher.check_out(options, background=background)
+            else:
+                limit = supervisor.limits.wait_timeout
+                checkout = await check_out_after(dispatcher, options, limit, background=background)
         except BaseException as error:
             if self._observer is not None:
                 self._observer.ended(error)

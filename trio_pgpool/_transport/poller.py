@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 import trio
 
-_TICK_SECONDS = 1
+_TICK_SECONDS = 0.25
 
 
 class Watched(Protocol):
@@ -37,7 +37,7 @@ class Poller:
         self.connections = max(self.connections, count)
 
     def call_at_tick(self, function: Callable[[], None]) -> None:
-        """Within a second. An idle pool sets no timer, which a test's mock clock would stop at."""
+        """Within a tick. An idle pool sets no timer, which a test's mock clock would stop at."""
         if not self._on_tick:
             self._until_tick.deadline = trio.current_time() + _TICK_SECONDS
         self._on_tick[function] = None

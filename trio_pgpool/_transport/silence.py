@@ -34,7 +34,7 @@ class SilenceWatch:
             self._limit = idle + interval * count  # as long as keepalive bears on a quiet link
 
     def check(self) -> bool:
-        """Call it about once a second. True once it is time to give up."""
+        """Call it at least once a second. True once it is time to give up."""
         if not self._can_ask:
             return False
         try:

@@ -1,5 +1,6 @@
 """A session's socket: sends requests, wakes whoever waits for a reply, and ends cleanly."""
 
+import math
 import socket
 from collections.abc import Callable
 from time import monotonic
@@ -57,6 +58,9 @@ class MessageStream:
         # Until then it has been used so recently that polling it for a hang-up is not worth the
         # system call. Later, the server may have closed it behind its last reply.
         self.fresh_until = 0.0
+        self.heard_at = monotonic()  # when the server last sent anything
+        self._on_wait: Callable[[float], object] = lambda seconds: None
+        self._settling = trio.CancelScope()
         self._hung_up = trio.Event()
         self._silence = SilenceWatch(sock, address.keepalive)
         self._awaits_tick = False
@@ -95,6 +99,12 @@ class MessageStream:
         that a request causes shows that it has landed, so we count both. We also wait longer
         before we repeat one, since a needless request costs the session.
         """
+        with trio.CancelScope() as self._settling:
+            await self._cancel_until_answered()
+        if self.broken is not None:
+            raise self.error()
+
+    async def _cancel_until_answered(self) -> None:
         self.read()
         pauses = delays(0.05, 1) if self._confirms_cancels else delays(1, 1)
         replies, unaccounted = list(self.replies.owed), 0
@@ -112,8 +122,6 @@ class MessageStream:
                 await reply.wait()
         if unaccounted and unaccounted > sum(map(_was_cancelled, replies)):
             self.break_off("a proxy may still hold a cancel request, which would hit a later query")
-        if self.broken is not None:
-            raise self.error()
 
     def error(self) -> PoolError:
         """A new exception that says why the stream broke."""
@@ -168,6 +176,13 @@ class MessageStream:
         """Hang up without waiting for the server, as when it has stopped answering."""
         self._hang_up(reason)
 
+    def abandon(self, reason: str) -> None:
+        """Hang up on a server that is gone, and stop waiting for it to take a cancel request."""
+        if not self._hung_up.is_set():
+            self._silence.drop_unsent()
+            self._hang_up(reason)
+        self._settling.cancel()
+
     async def _request_cancel(self) -> None:
         if request := await request_cancel(self.address, self.cancel_key, self._poller):
             await request.answered()
@@ -176,6 +191,17 @@ class MessageStream:
         """Seconds for which the host has acknowledged nothing that we sent."""
         self._silence.check()
         return self._silence.seconds
+
+    @property
+    def waiting_since(self) -> float:
+        """Since when a reply has been owed, with nothing sent or received. Else infinity."""
+        if not self.replies.owed or self._paused:
+            return math.inf
+        return max(self.fresh_until, self.heard_at)
+
+    def report_waits(self, on_wait: Callable[[float], object]) -> None:
+        """At each of the poller's ticks while a reply is owed, with the seconds so far."""
+        self._on_wait = on_wait
 
     def _check_silence_soon(self) -> None:
         self._awaits_tick = True
@@ -187,9 +213,9 @@ class MessageStream:
             return  # then keepalive looks after the link
         if not self._silence.check():
             self._check_silence_soon()
+            self._on_wait(monotonic() - self.waiting_since)
         else:
-            self._silence.drop_unsent()
-            self._hang_up(f"the host has acknowledged nothing for {self._silence.seconds:.0f} s")
+            self.abandon(f"the host has acknowledged nothing for {self._silence.seconds:.0f} s")
 
     def read(self) -> None:
         """Take in what has arrived, if anything has."""
@@ -197,6 +223,7 @@ class MessageStream:
             data = self._sock.recv(_READ_SIZE)
             if not data:
                 return self._hang_up("the server closed the connection")
+            self.heard_at = monotonic()
             if self.broken is None:
                 self.replies.feed(data if self.tls is None else self.tls.unseal(data))
         except BlockingIOError:
