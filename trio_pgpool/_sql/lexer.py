@@ -1,29 +1,41 @@
 """Cuts SQL into tokens the way PostgreSQL does, and quotes names."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
+from string import ascii_letters, digits
 
 from .._steps import ITEMS_PER_STEP, Steps
 
-_LETTER = "A-Za-z_\x80-\U0010ffff"
+
+def _letter_or(others: str) -> str:
+    """All beyond ASCII is a letter. A class that lists those takes milliseconds to compile."""
+    allowed = ascii_letters + "_" + others
+    return f"[^{re.escape(''.join(one for one in map(chr, range(128)) if one not in allowed))}]"
+
+
+_LETTER = _letter_or("")
 # The repeats are possessive, or the matcher would keep state for each escape in a long literal.
 _PLAIN_STRING = r"'[^']*+(?:''[^']*+)*+'?"
 # Two literals with a line break between them are one, and the second keeps the first's escapes.
 _CONTINUATION = r"'[ \t\f\v]*(?:--[^\n\r]*)?[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*+'"
 _ESCAPE_STRING = rf"'[^'\\]*+(?:(?:\\.|''|{_CONTINUATION})[^'\\]*+)*+'?"
-_DOLLARS = rf"\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$"
+_DOLLARS = rf"\$(?:{_LETTER}{_letter_or(digits)}*)?\$"
 _LONGEST_GAP = 200
 # A character that starts no token.
-_GAP = rf"""[^-/'"$.;(){_LETTER}0-9]|-(?!-)|/(?!\*)|\.(?![0-9])|(?!{_DOLLARS})\$(?![0-9])"""
+_PLAIN_GAP = r"[\x00-\x20!\#%&*+,:<=>?@\[\\\]^`{|}~\x7f]"
+_GAP = rf"""{_PLAIN_GAP}|-(?!-)|/(?!\*)|\.(?![0-9])|(?!{_DOLLARS})\$(?![0-9])"""
 
 
-def _pattern(string: str) -> re.Pattern[str]:
+@functools.cache
+def _pattern(standard_strings: bool) -> re.Pattern[str]:
+    string = _PLAIN_STRING if standard_strings else _ESCAPE_STRING
     return re.compile(
         rf"""
         (?:{_GAP}){{0,{_LONGEST_GAP}}}+
         (?: (?P<comment>--[^\n\r]*|/\*)
           | (?P<string>[eE]{_ESCAPE_STRING}|{string})
-          | (?P<word>[{_LETTER}][{_LETTER}0-9$]*)
+          | (?P<word>{_LETTER}{_letter_or(digits + "$")}*)
           | (?P<name>"[^"]*+(?:""[^"]*+)*+"?)
           | (?P<parameter>\$[0-9]+)
           | (?P<dollars>{_DOLLARS})
@@ -35,7 +47,6 @@ def _pattern(string: str) -> re.Pattern[str]:
     )
 
 
-_TOKEN = {True: _pattern(_PLAIN_STRING), False: _pattern(_ESCAPE_STRING)}
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 
@@ -46,7 +57,7 @@ def tokens(sql: str, standard_strings: bool = True) -> Iterator[tuple[str, int, 
     `standard_strings` is the session's `standard_conforming_strings`. Only a single literal can
     take long to find: a long comment comes in pieces, and a long gap holds empty comments.
     """
-    match_at = _TOKEN[standard_strings].match
+    match_at = _pattern(standard_strings).match
     end = 0
     while (match := match_at(sql, end)) and end < len(sql):
         if (kind := match.lastgroup) is None:

@@ -5,12 +5,15 @@ and a variable may serve for two. So two uses of a variable are joined only if t
 SELECT, and the smallest expression around each, from which it gets its type, reads the same.
 """
 
+import functools
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .lexer import tokens
+from .spans import Fingerprints, Qualifiers
 
 _OPERATOR = re.compile(r"::|:=|[,.:\[\]]|[^\s,.:\[\]]+?(?=[+-]*(?:[\s,.:\[\]]|$))")
 _PHRASES = [
@@ -140,6 +143,8 @@ def _read(sql: str, variables: Sequence[int]) -> list[_Token]:
 class _Finder:
     def __init__(self, found: list[_Token]) -> None:
         self._tokens = found
+        self._fingerprints = Fingerprints([token.key for token in found])
+        self._qualifiers = Qualifiers([token.table for token in found])
         self._earlier: dict[int, int] = {}  # for a parameter, one that it is joined with
 
     def first(self, at: int) -> int:
@@ -227,23 +232,23 @@ class _Finder:
         spans: dict[tuple[int, int], list[int]] = {}
         for at, start, end in sorted(uses):
             spans.setdefault((start, end), []).append(at)
-        seen: dict[Hashable, list[tuple[list[Hashable], list[int]]]] = {}
+        qualifiers = self._qualifiers
+        # For each expression, where each way to qualify its names starts, and its parameters.
+        seen: dict[Hashable, list[tuple[dict[int, int], list[int]]]] = {}
         for (start, end), positions in spans.items():
-            span = self._tokens[start:end]
-            tables = [token.table for token in span]
-            key = tuple(token.key for token in span), tuple(at - start for at in positions)
+            tables = qualifiers.fingerprints.of(start, end)
+            key = self._fingerprints.of(start, end), tuple(at - start for at in positions)
             alike = seen.setdefault(key, [])
-            for theirs, others in alike:
-                pairs = list(zip(tables, theirs, strict=True))
-                if all(one == other or None in (one, other) for one, other in pairs):
-                    theirs[:] = [other or one for one, other in pairs]
+            for starts, others in alike:
+                if all(qualifiers.agree(start, other, end - start) for other in starts.values()):
+                    starts[tables] = start
                     for pair in zip(others, positions, strict=True):
                         low, high = sorted(map(self.first, pair))
                         if low != high:
                             self._earlier[high] = low
                     break
             else:
-                alike.append((tables, positions))
+                alike.append(({tables: start}, positions))
 
 
 def _bare_sort_keys(select: list[_Part]) -> list[_Use]:
@@ -259,18 +264,21 @@ def _bare_sort_keys(select: list[_Part]) -> list[_Use]:
 
 def _uses_in(parts: list[_Part]) -> tuple[list[_Use], list[int]]:
     """Also gives the parameters that are next to no operator."""
-    uses = [use for part in parts for use in part.uses]
+    uses: list[_Use] = []
+    for part in parts:
+        uses += part.uses
     bare = []
 
     def precedence(index: int) -> int:
         return parts[index].precedence if 0 <= index < len(parts) else _SEPARATOR
 
+    @functools.cache
+    def looser_than(least: int) -> list[int]:
+        return [index for index in range(-1, len(parts) + 1) if precedence(index) < least]
+
     def widened(low: int, high: int, least_on_left: int, least_on_right: int) -> tuple[int, int]:
-        while precedence(low - 1) >= least_on_left:
-            low -= 1
-        while precedence(high + 1) >= least_on_right:
-            high += 1
-        return low, high
+        left, right = looser_than(least_on_left), looser_than(least_on_right)
+        return left[bisect_left(left, low) - 1] + 1, right[bisect_right(right, high)] - 1
 
     for index, part in enumerate(parts):
         if not part.untyped:
