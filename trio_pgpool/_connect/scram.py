@@ -1,6 +1,7 @@
 """SCRAM, and the rules of `channel_binding` and `require_auth`.
 
-asyncpg has no SCRAM-SHA-256-PLUS, so scramp does the exchange.
+asyncpg has no SCRAM-SHA-256-PLUS, so scramp does the exchange. It takes a third as long to import
+as the rest of the package, so that waits until a server asks for it.
 """
 
 import base64
@@ -10,9 +11,6 @@ import re
 import secrets
 
 import trio
-from asn1crypto.x509 import Certificate  # type: ignore[import-untyped]
-from scramp import ScramClient, ScramException  # type: ignore[import-untyped]
-from scramp.utils import saslprep  # type: ignore[import-untyped]
 
 from .._config import Target
 from .._protocol import messages
@@ -54,6 +52,10 @@ class Scram:
             raise self._refusal()
         self._method = _METHODS.get(kind, self._method)
         self._check_method()
+        if kind not in (_SASL, _CONTINUE, _FINAL):
+            return None
+        from scramp import ScramException  # type: ignore[import-untyped]
+
         try:
             if kind == _SASL:
                 self._expected = _CONTINUE
@@ -61,13 +63,11 @@ class Scram:
             if kind == _CONTINUE:
                 self._expected = _FINAL
                 return await self._prove(body)
-            if kind == _FINAL:
-                self._client.set_server_final(body)
-                self._expected = _OK
-                return b""
+            self._client.set_server_final(body)
         except ScramException as error:
             raise Untrusted(f"the SCRAM exchange failed: {error}") from None
-        return None
+        self._expected = _OK
+        return b""
 
     def check_finished(self) -> None:
         """Before the first query."""
@@ -90,6 +90,8 @@ class Scram:
         return Untrusted("the server left the SCRAM exchange before it had proved who it is")
 
     def _start(self, offered: list[str]) -> bytes:
+        from scramp import ScramClient
+
         digest = _digest(self._certificate) if self._certificate else None
         mechanism = _BOUND if digest and _BOUND in offered else _PLAIN
         if self._required and mechanism != _BOUND:
@@ -128,6 +130,9 @@ class Scram:
 
 def _prepared(password: str) -> bytes:
     """As PostgreSQL has it: a password that SASLprep refuses, or empties, counts as it is."""
+    from scramp import ScramException
+    from scramp.utils import saslprep  # type: ignore[import-untyped]
+
     with contextlib.suppress(ScramException):
         # SASLprep lists a zero width space both as a space and as nothing.
         password = saslprep(password.replace("\u200b", " ")) or password
@@ -136,6 +141,8 @@ def _prepared(password: str) -> bytes:
 
 def _digest(certificate: bytes) -> bytes | None:
     """RFC 5929's tls-server-end-point. None if the signature names no hash, as EdDSA's does not."""
+    from asn1crypto.x509 import Certificate  # type: ignore[import-untyped]
+
     with contextlib.suppress(ValueError, KeyError):
         parsed = Certificate.load(certificate)
         if name := _SHA3.get(parsed["signature_algorithm"]["algorithm"].dotted):
