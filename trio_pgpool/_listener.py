@@ -124,7 +124,8 @@ class _Inbox(trio.abc.ReceiveChannel[Notification | Gap]):
     def _put(self, item: Notification | Gap) -> None:
         if self._overflow is None and not self._closed:
             self._items.append(item)
-            self._receivers.unpark_all()
+            if self._receivers:
+                self._receivers.unpark_all()
 
     @trio.lowlevel.enable_ki_protection
     async def receive(self) -> Notification | Gap:

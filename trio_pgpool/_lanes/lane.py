@@ -32,6 +32,17 @@ class Lane:
     def has_room(self, count: int) -> bool:
         return not self.rows or len(self.rows) + count <= self.capacity
 
+    @property
+    def is_free(self) -> bool:
+        """Whether one more row may come in at once."""
+        return len(self.rows) < self.capacity and not self.is_awaited
+
+    def accept_one(self, row: Row) -> None:
+        if self.rows and len(self.rows) + 1 != self._batch_rows:  # so nobody has to be woken
+            self.rows.append(row)
+        else:
+            self.accept([row])
+
     def accept(self, rows: list[Row]) -> None:
         before = len(self.rows)
         self.rows.extend(rows)

@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from ssl import SSLContext
+from time import monotonic
 from typing import Any, Literal, NoReturn
 
 import trio
-from trio.lowlevel import checkpoint, enable_ki_protection
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._bulk import Upsert
 from .._config import (
@@ -32,10 +33,12 @@ from .._errors import LaneError, PoolClosed, describe, involves, is_only
 from .._log import logger
 from .._supervisor import Supervisor
 from .._transaction import column_names, destination, detached, freeze_row, freeze_rows
-from .._values import Row
+from .._values import Row, refuse_table
 from .lane import Lane
 from .sharding import Key, KeySharder, stable_hash
 from .writer import Writer
+
+_TURN_SECONDS = 0.001  # for which `send` may go on without letting other tasks run
 
 
 @asynccontextmanager
@@ -156,15 +159,23 @@ class Lanes:
         self._failure: Exception | None = None
         self._closed = False
         self._raised: LaneError | None = None
+        self._turn_ends = 0.0
 
     @enable_ki_protection
     async def send(self, row: Sequence[Any], *, key: Key | None = None) -> None:
         """Buffer one row. Waits while its lane is full."""
-        await self._send(self._shares([freeze_row(row, self._width)], key))
+        lane, row = self._place(row, key)
+        if monotonic() < self._turn_ends and lane.is_free and not (self._failure or self._closed):
+            await checkpoint_if_cancelled()
+            lane.accept_one(row)
+        else:
+            await self._send({lane: [row]})
+            self._turn_ends = monotonic() + _TURN_SECONDS
 
     @enable_ki_protection
     async def send_many(self, rows: Iterable[Sequence[Any]], *, key: Key | None = None) -> None:
         """Buffer all the rows or none. More than a lane holds are accepted once it is empty."""
+        refuse_table(rows)
         shares: dict[Lane, list[Row]] = {}
         remaining, step = iter(rows), 100 if self._mutable else 20_000
         while True:
@@ -178,12 +189,12 @@ class Lanes:
     @enable_ki_protection
     def send_nowait(self, row: Sequence[Any], *, key: Key | None = None) -> None:
         """Like :meth:`send`, but raise :exc:`trio.WouldBlock` instead of waiting."""
-        ((lane, rows),) = self._shares([freeze_row(row, self._width)], key).items()
+        lane, row = self._place(row, key)
         if self._closed:
             self._refuse()
-        if self._failure or lane.is_awaited or not lane.has_room(1):
+        if self._failure or not lane.is_free:
             raise trio.WouldBlock
-        lane.accept(rows)
+        lane.accept_one(row)
 
     async def flush(self) -> None:
         """Return once all rows accepted so far are committed. Waits out an outage."""
@@ -201,6 +212,27 @@ class Lanes:
             retries=self._writer.retries,
         )
 
+    def _place(self, row: Sequence[Any], key: Key | None) -> tuple[Lane, Row]:
+        """A copy of one row, and its lane."""
+        if type(row) is not tuple or len(row) != self._width:
+            row = freeze_row(row, self._width)
+        if self._mutable:
+            row = detached(row, self._mutable)
+        if key is not None or self._sharder is None:
+            return self._lane_for(key), row
+        (number,) = self._sharder.split([row])
+        return self._lanes[number], row
+
+    def _lane_for(self, key: Key | None) -> Lane:
+        lanes = self._lanes
+        if key is not None:
+            return lanes[stable_hash(key) % len(lanes)]
+        emptiest = lanes[0]
+        for lane in lanes:
+            if len(lane.rows) < len(emptiest.rows):
+                emptiest = lane
+        return emptiest
+
     def _shares(
         self, rows: list[Row], key: Key | None, begun: Iterable[Lane] = ()
     ) -> dict[Lane, list[Row]]:
@@ -208,11 +240,9 @@ class Lanes:
         lanes = self._lanes
         if self._mutable:
             rows = [detached(row, self._mutable) for row in rows]
-        if key is not None:
-            return {lanes[stable_hash(key) % len(lanes)]: rows}
-        if self._sharder is not None:
-            return {lanes[number]: share for number, share in self._sharder.split(rows).items()}
-        return {min(begun or lanes, key=lambda lane: len(lane.rows)): rows}
+        if key is not None or self._sharder is None:
+            return {next(iter(begun), None) or self._lane_for(key): rows}
+        return {lanes[number]: share for number, share in self._sharder.split(rows).items()}
 
     async def _send(self, shares: dict[Lane, list[Row]]) -> None:
         await checkpoint()

@@ -9,6 +9,7 @@ from trio.lowlevel import checkpoint
 from .._protocol import messages
 from .._session import run_script
 from .._sql import Sql, resolve
+from .._values import refuse_table
 from .batch import Result, Statement, execute_many, run_batch
 from .into import check_into, convert
 from .state import TransactionState
@@ -49,6 +50,7 @@ async def repeat(
     text, values = resolve(sql)
     if values:
         raise TypeError(f"{method} takes its values from its lists: use $1 in the template")
+    refuse_table(args)
     step = functools.partial(execute_many, with_rows=method == "fetchmany")
     sets = len(args) if isinstance(args, Sized) else None
     return await state.run(method, text, step, text, args, record_class, sets=sets)

@@ -15,7 +15,7 @@ from collections.abc import (
     Iterator,
     Sequence,
 )
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import IO, Any, TypeAlias, TypedDict
 
 import asyncpg
@@ -23,8 +23,8 @@ import trio
 
 from .._bulk import Take
 from .._errors import PoolError
-from .._values import BadRow, Row
-from .rows import freeze_row, is_immutable
+from .._values import BadRow, Row, refuse_table
+from .rows import as_tuples, freeze_row, is_immutable, take_unchanging
 
 Path: TypeAlias = str | os.PathLike[str]
 Output: TypeAlias = Path | IO[bytes] | Callable[[bytes], Awaitable[object]]
@@ -32,6 +32,7 @@ Source: TypeAlias = Path | IO[bytes] | AsyncIterable[bytes] | bytes | bytearray 
 Records: TypeAlias = Iterable[Sequence[Any]] | AsyncIterable[Sequence[Any]]
 
 _READ_SIZE = 256 * 1024
+_FEWEST_BY_COLUMN = 4  # fewer rows are quicker to encode one by one
 
 
 class CopyOutOptions(TypedDict, total=False):
@@ -124,7 +125,30 @@ def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], by
     """Each row is encoded before its source can change a value that it has yielded."""
     encoded = 0
 
-    def encode_all(rows: Iterable[Sequence[Any]]) -> bytes:
+    @contextmanager
+    def at_record() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            position = encoded + error.position if isinstance(error, BadRow) else encoded
+            place = f"at record {position} of the COPY, counting from 0"
+            if isinstance(error, BadRow):
+                raise asyncpg.DataError(f"{error.error}, {place}") from error.error.__cause__
+            if not isinstance(error, PoolError):
+                error.add_note(place)
+            raise
+
+    def encode_all(rows: list[Sequence[Any]]) -> bytes:
+        nonlocal encoded
+        tuples = as_tuples(rows) if len(rows) >= _FEWEST_BY_COLUMN else None
+        if tuples is None or set(map(len, tuples)) != {width}:
+            return encode_each(rows)
+        with at_record():
+            data = encode(tuples)
+        encoded += len(rows)
+        return data
+
+    def encode_each(rows: Iterable[Sequence[Any]]) -> bytes:
         failures = []
 
         def supplied() -> Iterator[Sequence[Any]]:
@@ -136,25 +160,25 @@ def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], by
             except Exception as error:  # the source's; asyncpg would take a timeout for its own
                 failures.append(error)
 
-        try:
+        with at_record():
             data = encode(freeze_row(row, width) for row in supplied())
-        except Exception as error:
-            place = f"at record {encoded} of the COPY, counting from 0"
-            if isinstance(error, BadRow):
-                raise asyncpg.DataError(f"{error.error}, {place}") from error.error.__cause__
-            if not isinstance(error, PoolError):
-                error.add_note(place)
-            raise
         if failures:
             raise failures.pop()
         return data
 
     if not isinstance(records, AsyncIterable):
+        refuse_table(records)
         ready = iter(records)
 
         async def take_ready(count: int) -> tuple[bytes, int]:
             before = encoded
-            return encode_all(itertools.islice(ready, count)), encoded - before
+            rows: list[Sequence[Any]] = []
+            if type(records) in (list, tuple):
+                return encode_all(list(itertools.islice(ready, count))), encoded - before
+            if take_unchanging(ready, rows, count):
+                return encode_all(rows), len(rows)
+            data = encode_all(rows) + encode_each(itertools.islice(ready, count - len(rows)))
+            return data, encoded - before
 
         return take_ready
     coming = aiter(records)

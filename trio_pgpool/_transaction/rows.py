@@ -2,7 +2,8 @@
 
 import copy
 import datetime
-from collections.abc import Iterable, Mapping, MappingView, Sequence, Set
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from decimal import Decimal
 from types import MappingProxyType, NoneType
 from typing import Any
@@ -16,6 +17,7 @@ _IMMUTABLE = frozenset(
     {NoneType, bool, int, float, Decimal, str, bytes, UUID}
     | {datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
 )
+_PLAIN_ROWS = frozenset({tuple, list, asyncpg.Record})
 _IMMUTABLE_BASES = tuple(_IMMUTABLE)
 
 
@@ -36,6 +38,24 @@ def freeze_rows(rows: Iterable[Sequence[Any]], width: int) -> list[Row]:
     return [
         row if type(row) is tuple and len(row) == width else freeze_row(row, width) for row in rows
     ]
+
+
+def as_tuples(rows: Sequence[Any]) -> list[Row] | None:
+    """If all are of the usual classes for a row."""
+    return list(map(tuple, rows)) if _PLAIN_ROWS.issuperset(map(type, rows)) else None
+
+
+def take_unchanging(source: Iterator[Any], taken: list[Any], count: int) -> bool:
+    """Append up to `count` rows. False if it stopped at one that the source may yet change.
+
+    That row is the last, and must be encoded before another is taken.
+    """
+    for row in itertools.islice(source, count):
+        if type(row) not in _PLAIN_ROWS or not _IMMUTABLE.issuperset(map(type, row)):
+            taken.append(row)
+            return False
+        taken.append(tuple(row))
+    return True
 
 
 def is_immutable(row: Iterable[object]) -> bool:

@@ -1,15 +1,16 @@
 """All that one session needs to encode and decode values."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from .._asyncpg import Protocol
 from .._protocol import Column, Description
 from .coder import Coder
+from .converter import Converter
 from .registry import AS_TEXT, TypeRegistry
 from .statement_codec import StatementCodec
-
-Row: TypeAlias = tuple[Any, ...]
+from .table_coder import TableCoder, binary_type
 
 
 class Codec:
@@ -63,8 +64,16 @@ class Codec:
             Coder(state, converters, places),
             [registry.plain_type(oid) for oid in oids],
             column_types if is_plain else None,
+            functools.partial(self._for_parameters, oids),
         )
 
-    def state_for_rows(self, oids: Iterable[int]) -> Any:
-        """What `Protocol.encode_copy` needs for columns of these types."""
-        return self.protocol.statement([], [Column("", oid) for oid in oids])
+    def for_table(self, types: Sequence[tuple[int, Converter]], places: list[str]) -> TableCoder:
+        return TableCoder(self.protocol, self, types, places)
+
+    def _for_parameters(self, oids: Sequence[int]) -> TableCoder | None:
+        """Made only when it is needed, and by then a row type may have other fields."""
+        registry = self.registry
+        if registry.unknown(oids) or registry.row_types(oids):
+            return None
+        types = [binary_type(registry, oid) for oid in oids]
+        return self.for_table(types, []) if types and all(one.binary for _, one in types) else None

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import asyncpg
@@ -57,11 +59,11 @@ def array_of(element: Converter, delimiter: str, context: Context) -> Converter:
             raise ValueError("non-homogeneous array")
         if lengths[1:]:
             return [converted(items_of(item), lengths[1:]) for item in items]
-        if element.ready.issuperset(map(type, items)):
-            return list(items)
-        return [element.apply(item, context) for item in items]
+        return element.apply_to_all(list(items), context)
 
     def convert(value: Any) -> tuple[Any, ...] | Literal:
+        if type(value) is list and element.ready.issuperset(map(type, value)):
+            return tuple(value)
         if not is_collection(value):
             raise TypeError(
                 f"a sized iterable container expected (got type {type(value).__name__!r})"
@@ -78,6 +80,13 @@ def array_of(element: Converter, delimiter: str, context: Context) -> Converter:
             return Literal(to_text(items))
         return tuple(items) if all(lengths) else ()
 
+    def convert_many(values: list[Any]) -> list[Any]:
+        if set(map(type, values)) == {list} and element.ready.issuperset(
+            map(type, chain.from_iterable(values))
+        ):
+            return list(map(tuple, values))
+        raise TypeError
+
     def to_text(items: Any) -> str:
         texts = (
             to_text(item) if type(item) is list else _part_text(element, item, "NULL")
@@ -85,7 +94,9 @@ def array_of(element: Converter, delimiter: str, context: Context) -> Converter:
         )
         return "{" + delimiter.join(texts) + "}"
 
-    return _container(convert, to_text, [element], takes_lists=True)
+    return replace(
+        _container(convert, to_text, [element], takes_lists=True), convert_many=convert_many
+    )
 
 
 def range_of(bound: Converter, context: Context) -> Converter:

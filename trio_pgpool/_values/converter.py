@@ -8,8 +8,10 @@ Text for a date, a time or a range is the server's to parse. Its converter gives
 those of the containers around it, and whoever gets one must send it in text format.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import countOf
 from types import NoneType
 from typing import Any, Protocol
 
@@ -49,6 +51,9 @@ class Converter:
     binary: bool = True  # otherwise only its text can be sent
     takes_lists: bool = False  # so in an array of it, a list is an element and not a dimension
     takes_text: bool = False  # so `convert` may give a Literal
+    # A quicker `convert` for many values, all natural and none NULL. If it raises TypeError or
+    # ValueError, they are converted one by one.
+    convert_many: Callable[[list[Any]], list[Any]] | None = None
 
     def is_natural(self, kind: type) -> bool:
         return self.natural is None or kind in self.natural or kind is NoneType
@@ -60,6 +65,21 @@ class Converter:
         if not self.is_natural(kind):
             context.note_conversion()
         return self.convert(value)
+
+    def apply_to_all(self, values: list[Any], context: Context) -> list[Any]:
+        """The usual values need no line of Python each. It may give the list itself."""
+        kinds = {type(values[0])} if values else set()
+        if values and countOf(map(type, values), type(values[0])) != len(values):
+            kinds = set(map(type, values))
+        ready, convert = self.ready, self.convert
+        if kinds <= ready:
+            return values
+        if not all(map(self.is_natural, kinds - ready)):
+            context.note_conversion()
+        elif self.convert_many is not None and NoneType not in kinds:
+            with contextlib.suppress(TypeError, ValueError):
+                return self.convert_many(values)
+        return [value if type(value) in ready else convert(value) for value in values]
 
     def text_of(self, converted: Any) -> str:
         """The server's input text for what `convert` gave."""
@@ -108,7 +128,7 @@ def expected(what: str, value: object) -> TypeError:
 def refusal(place: str, value: object, error: Exception) -> asyncpg.DataError:
     """In the words that asyncpg has for a bad argument."""
     try:
-        shown = repr(value)
+        shown = repr(value[:50] if type(value) in (str, bytes, list, tuple) else value)  # type: ignore[index]
     except ValueError:  # an int with too many digits
         shown = f"<{type(value).__name__}>"
     shown = shown if len(shown) <= 40 else shown[:40] + "..."

@@ -75,6 +75,12 @@ def _to_numeric(value: Any) -> Decimal:
     return Decimal("NaN") if number.is_nan() else number
 
 
+def _usual_numerics(values: list[Decimal]) -> list[Decimal]:
+    if any(map(Decimal.is_nan, values)) or max(map(Decimal.adjusted, values)) >= _NUMERIC_DIGITS:
+        raise ValueError
+    return values
+
+
 def _to_decimal(value: Any) -> Decimal:
     if isinstance(value, str):
         text = to_str(value)
@@ -97,4 +103,4 @@ def _to_decimal(value: Any) -> Decimal:
 INTEGER = taking((int,), to_integer)
 DOUBLE = taking((float,), to_double)
 REAL = Converter(_to_real, str, ())  # no class fits exactly, since a float has more digits
-NUMERIC = Converter(_to_numeric, str, (Decimal,))
+NUMERIC = Converter(_to_numeric, str, (Decimal,), convert_many=_usual_numerics)

@@ -99,14 +99,22 @@ def items_of(value: Any) -> Sequence[Any]:
             return items
     if isinstance(value, asyncpg.Path):
         return fields_of(asyncpg.Path, value, "points")[0]  # type: ignore[no-any-return]
-    is_table = hasattr(kind, "columns") and hasattr(kind, "shape")
-    has_keys = hasattr(kind, "keys") and not hasattr(kind, "__array__")
-    if is_table or (has_keys and not isinstance(value, Sequence)):
+    refuse_table(value)
+    if hasattr(kind, "keys") and not (hasattr(kind, "__array__") or isinstance(value, Sequence)):
         raise TypeError(
-            f"iterating over a {kind.__name__} gives its {'columns' if is_table else 'keys'}, "
-            "not its values. Give those in a list"
+            f"iterating over a {kind.__name__} gives its keys, not its values. Give those in a list"
         )
     return list(value)
+
+
+def refuse_table(value: object) -> None:
+    """For what is about to be iterated over, as rows or as an array's elements."""
+    kind = type(value)
+    if hasattr(kind, "columns") and hasattr(kind, "shape"):
+        raise TypeError(
+            f"iterating over a {kind.__name__} gives its columns, not its values. Give those in a "
+            "list, or its rows, as from itertuples(index=False)"
+        )
 
 
 def in_order(value: Any, count: int | None = None) -> tuple[Any, ...]:

@@ -3,10 +3,8 @@
 import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from datetime import datetime
-from itertools import chain, repeat
-from operator import countOf, floordiv, itemgetter, sub
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import asyncpg
@@ -14,15 +12,13 @@ import asyncpg
 from .._asyncpg import COPY_HEADER, COPY_TRAILER
 from .._protocol import Column
 from .._steps import Steps
-from .codec import Codec, Row
-from .coder import Coder
+from .codec import Codec
 from .containers import array_of
 from .converter import Converter, Literal, refusal
+from .table_coder import CSTRING, Columns, Row, TableCoder, binary_type
 from .text_format import with_texts
-from .times import EPOCH, MICROSECOND, TIMESTAMPTZ
 
-_INT8, _TEXT = 20, 25
-_CSTRING = 2275  # encoded as `text` is, which may have a codec of the user's
+_TEXT = 25
 _ARRAY_HEADER = struct.Struct("!iiIii")  # dimensions, flags, type, length and first index
 _ALL_BINARY = b"\0\1\0\1"  # a Bind's formats: only one, which is binary
 _AT_ONCE = 500  # elements of an array
@@ -40,8 +36,7 @@ class BadRow(Exception):
 
 
 class _Encoder:
-    _coder: Coder
-    _counted: Sequence[int] = ()  # the `timestamptz` columns that are encoded as plain integers
+    _coder: TableCoder
 
     def __init__(self, codec: Codec, columns: Sequence[Column]) -> None:
         self.columns = columns
@@ -50,36 +45,12 @@ class _Encoder:
         self._places = [f'column "{column.name}"' for column in columns]
         self.row_types = codec.registry.row_types(self._oids)
 
-    def _count_timestamps(self, converters: list[Converter]) -> list[int]:
-        """On the wire one is a count of microseconds, which is quicker to encode as such.
-
-        Changes the converters, and gives the types to tell asyncpg.
-        """
-        oids = list(self._oids)
-        if self._codec.registry.custom.isdisjoint({TIMESTAMPTZ, _INT8}):
-            self._counted = [at for at, oid in enumerate(oids) if oid == TIMESTAMPTZ]
-        for at in self._counted:
-            oids[at], converters[at] = _INT8, _as_integer(converters[at])
-        return oids
-
-    def _converted_columns(self, rows: list[Row]) -> list[Sequence[Any]]:
-        """A column at a time, the usual values need no line of Python each."""
-        columns: list[Sequence[Any]] = []
-        for at, converter in enumerate(self._coder.converters if rows else ()):
-            columns.append(values := list(map(itemgetter(at), rows)))
-            first = type(values[0])
-            alike = countOf(map(type, values), first) == len(values)
-            if alike and first is datetime and at in self._counted:
-                try:
-                    since = map(sub, values, repeat(EPOCH))
-                    columns[at] = list(map(floordiv, since, repeat(MICROSECOND)))
-                    continue
-                except TypeError:  # one is naive
-                    pass
-            ready, convert = converter.ready, converter.convert
-            if not (alike and first in ready):
-                columns[at] = [one if type(one) in ready else convert(one) for one in values]
-        return columns
+    def _types(self, as_text: Iterable[bool]) -> list[tuple[int, Converter]]:
+        registry = self._codec.registry
+        return [
+            (CSTRING, registry.converter(oid).as_text()) if is_text else binary_type(registry, oid)
+            for oid, is_text in zip(self._oids, as_text, strict=True)
+        ]
 
     def _encode_alone(self, row: list[Any]) -> object:
         raise NotImplementedError
@@ -125,13 +96,8 @@ class CopyEncoder(_Encoder):
         super().__init__(codec, columns)
         converters = [codec.registry.converter(oid) for oid in self._oids]
         self.binary = self._has_binary = all(converter.binary for converter in converters)
-        self.binary_size = 0  # of all that `encode` has given in binary format
-        state = None
-        if self.binary:
-            state = codec.state_for_rows(self._count_timestamps(converters))
-        else:
-            converters = [converter.as_text() for converter in converters]
-        self._coder = Coder(state, converters, self._places)
+        self.binary_size = 0  # of all that it has given in binary format
+        self._coder = codec.for_table(self._types([not self.binary] * len(columns)), self._places)
 
     @property
     def header(self) -> bytes:
@@ -142,7 +108,7 @@ class CopyEncoder(_Encoder):
         return COPY_TRAILER if self.binary else b""
 
     def choose_format(self, rows: list[Row]) -> Steps[None]:
-        """Call this before `encode_list`, with all the rows of the COPY."""
+        """With all the rows of a COPY, so that its format need not change half-way."""
         self.binary = self._has_binary
         for at in self._coder.takes_text:
             converter, get = self._coder.converters[at], itemgetter(at)
@@ -169,11 +135,13 @@ class CopyEncoder(_Encoder):
         self.binary = False
 
     def encode(self, rows: Iterable[Row]) -> bytes:
-        """Each row is encoded before the next is taken, which may change its values.
+        """At a `Literal` the format changes to text, for all rows of this call and of later ones.
 
-        So a `BadRow` is the last that was taken, and its position says nothing. At the first
-        `Literal` the format changes to text, for all the rows of this call and of later ones.
+        Unless they are in a list, each row is encoded before the next is taken, which may change
+        its values. A `BadRow` is then the last that was taken, and its position is 0.
         """
+        if isinstance(rows, list):
+            return self.encode_list(rows)
         coder = self._coder
         last: Row = ()
 
@@ -208,7 +176,13 @@ class CopyEncoder(_Encoder):
             raise
 
     def _encode_all(self, rows: list[Row]) -> bytes:
-        return self._write(zip(*self._converted_columns(rows), strict=True))
+        columns = self._coder.convert_columns(rows)
+        if self.binary and self._coder.has_literal(columns):
+            self._use_text()
+        data = self._write(zip(*columns, strict=True) if columns else rows)
+        if self.binary:
+            self.binary_size += len(data)
+        return data
 
     def _encode_alone(self, row: list[Any]) -> object:
         if Literal in map(type, row):
@@ -235,21 +209,21 @@ class ArraysEncoder(_Encoder):
             not converter.binary or registry.is_array(oid)
             for oid, converter in zip(self._oids, converters, strict=True)
         ]
-        state_for = functools.cache(lambda oid: codec.state_for_rows([oid] * _AT_ONCE))
-        self._elements = []  # for each array, its elements' type and asyncpg's codecs for them
-        oids = self._count_timestamps(converters)
-        for at in range(len(oids)):
-            element = self._oids[at]
-            if self.as_text[at]:
-                element, oids[at], converters[at] = _TEXT, _CSTRING, converters[at].as_text()
-            self._elements.append((element, state_for(oids[at])))
-        self._coder = Coder(codec.state_for_rows(oids), converters, self._places)
+        self._coder = coder = codec.for_table(self._types(self.as_text), self._places)
+        state_for = functools.cache(lambda oid: coder.state_for([oid] * _AT_ONCE))
+        self._elements = [  # for each array, its elements' type and asyncpg's codecs for them
+            (_TEXT if is_text else oid, state_for(encoded_as))
+            for oid, encoded_as, is_text in zip(self._oids, coder.oids, self.as_text, strict=True)
+        ]
 
     def encode_each(self, rows: list[Row]) -> list[bytes]:
-        """The arguments of a Bind for each row, with no arrays. A COPY's row is laid out alike."""
+        """The arguments of a Bind for each row, with no arrays."""
+        coder, head = self._coder, _ALL_BINARY + len(self.columns).to_bytes(2)
         try:
-            converted = zip(*self._converted_columns(rows), strict=True)
-            return [self._write_row(list(row)) for row in converted]
+            columns = coder.convert_columns(rows)
+            if not rows or coder.has_literal(columns):
+                return [self._write_row(list(row)) for row in zip(*columns, strict=True)]
+            return [head + values for values in coder.encode_each(columns)]
         except Exception:
             self._blame_any(rows)
             raise
@@ -260,13 +234,13 @@ class ArraysEncoder(_Encoder):
         return with_texts(data, texts) if texts else data
 
     def _encode_all(self, rows: list[Row]) -> bytes:
-        columns = self._converted_columns(rows) or [()] * len(self.columns)
+        columns = self._coder.convert_columns(rows)
         data = self._write(columns)  # so that a bad value is refused also in a row that is dropped
         if self._key and (kept := self._last_of_each(columns)) is not None:
             return self._write([list(map(values.__getitem__, kept)) for values in columns])
         return data
 
-    def _write(self, columns: list[Sequence[Any]]) -> bytes:
+    def _write(self, columns: Columns) -> bytes:
         """asyncpg's array encoder spends four times as long on an element as its COPY encoder.
 
         The fields of a COPY's row are laid out as an array's elements are, so we use that.
@@ -289,7 +263,7 @@ class ArraysEncoder(_Encoder):
         data = b"".join(arguments)
         return with_texts(data, texts) if texts else data
 
-    def _last_of_each(self, columns: list[Sequence[Any]]) -> list[int] | None:
+    def _last_of_each(self, columns: Columns) -> list[int] | None:
         """The positions of the rows to keep, unless that is all of them."""
         parts = [columns[at] for at in self._key]
         try:
@@ -304,15 +278,7 @@ class ArraysEncoder(_Encoder):
         return [at for at, key in enumerate(keys) if last[key] == at or None in key]
 
     def _encode_alone(self, row: list[Any]) -> object:
-        return self._write([(value,) for value in row])
-
-
-def _as_integer(converter: Converter) -> Converter:
-    def convert(value: Any) -> Any:
-        parts = converter.convert(value)
-        return parts if type(parts) is Literal else parts[0]
-
-    return replace(converter, convert=convert, to_text=lambda count: converter.text_of((count,)))
+        return self._write([[value] for value in row])
 
 
 def _field(converter: Converter, value: Any) -> str:

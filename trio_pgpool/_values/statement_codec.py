@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from operator import call
+from operator import call, countOf
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from .._steps import Steps
 from . import binary
 from .coder import Coder
 from .converter import Context, Converter
+from .table_coder import Row, TableCoder
 from .text_format import with_texts
 
 _MOST_PLANS = 64
@@ -42,13 +43,16 @@ class StatementCodec:
         coder: Coder,
         parameter_types: list[str | None],
         column_types: dict[str, str | None] | None,
+        make_table_coder: Callable[[], TableCoder | None],
     ) -> None:
         """The types are given by their names in `binary`. Without columns, asyncpg decodes."""
         self.converted = False  # whether the last `encode` converted a value for its type
         self._protocol, self._context, self._coder = protocol, context, coder
         self._parameter_types = parameter_types
+        self._make_table_coder = make_table_coder
+        self._table_coder: TableCoder | None = None
         self._plans: dict[tuple[type, ...], _Plan] = {}
-        self._head = _ALL_BINARY + len(parameter_types).to_bytes(2)
+        self.head = _ALL_BINARY + len(parameter_types).to_bytes(2)
         self._positions = {name: at for at, name in enumerate(column_types or ())}
         self._fixed_row: struct.Struct | None = None
         self._unpackers: list[Callable[[bytes], Any]] | None = None
@@ -63,12 +67,28 @@ class StatementCodec:
             data = self._encode_by_asyncpg(args, classes)
         else:
             try:
-                data = self._head + b"".join(map(call, packers, args)) + self.result_formats
+                data = self.head + b"".join(map(call, packers, args)) + self.result_formats
             except Exception:  # the other way says which argument it was, and why
                 data = self._encode_by_asyncpg(args, classes)
         if has_converter:
             self.converted |= self._context.take_conversion()
         return data
+
+    def encode_many(self, rows: Sequence[Row]) -> list[bytes] | None:
+        """For each, what `encode` has between `head` and `result_formats`.
+
+        Gives None if they must be encoded one by one, as to tell which of them is refused.
+        """
+        coder = self._table_coder = self._table_coder or self._make_table_coder()
+        if coder is None or countOf(map(len, rows), len(coder.converters)) != len(rows):
+            return None
+        try:
+            columns = coder.convert_columns(rows)
+            return None if coder.has_literal(columns) else coder.encode_each(columns)
+        except Exception:
+            return None
+        finally:
+            self.converted = self._context.take_conversion()
 
     @functools.cached_property
     def result_formats(self) -> bytes:

@@ -9,6 +9,8 @@ import math
 import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone
+from itertools import repeat
+from operator import floordiv, sub
 from typing import Any, TypeAlias
 
 import asyncpg
@@ -110,6 +112,19 @@ def _write_timestamptz(context: Context, value: Any) -> Parts | Literal:
         context.note_conversion()
     offset = agreed_offset(value, context.session_zone())
     return ((value - _NAIVE_EPOCH - offset) // MICROSECOND,)
+
+
+def microseconds_since(epoch: datetime, values: list[datetime]) -> list[int]:
+    """Raises TypeError unless all are aware, or all naive, as the epoch is."""
+    return list(map(floordiv, map(sub, values, repeat(epoch)), repeat(MICROSECOND)))
+
+
+def _write_timestamps(epoch: datetime) -> Callable[[list[datetime]], list[Parts]]:
+    return lambda values: list(zip(microseconds_since(epoch, values)))
+
+
+def _write_dates(values: list[date]) -> list[Parts]:
+    return list(zip(map(sub, map(date.toordinal, values), repeat(_EPOCH_DAY))))
 
 
 def _since_midnight(value: time) -> int:
@@ -251,15 +266,25 @@ def time_types(context: Context) -> dict[int, tuple[Converter, Callable[[Parts],
     write_interval = functools.partial(_write_interval, context)
     converter = functools.partial(Converter, takes_text=True)
     return {
-        1082: (converter(_write_date, _date_text, (date,)), _read_date),
+        1082: (converter(_write_date, _date_text, (date,), convert_many=_write_dates), _read_date),
         1083: (converter(_write_time, _time_text, (time,)), _read_time),
         1266: (converter(_write_timetz, _time_text, (time,)), _read_time),
         1114: (
-            converter(_write_timestamp, _timestamp_text, (datetime,)),
+            converter(
+                _write_timestamp,
+                _timestamp_text,
+                (datetime,),
+                convert_many=_write_timestamps(_NAIVE_EPOCH),
+            ),
             _timestamp_reader(_NAIVE_EPOCH),
         ),
         TIMESTAMPTZ: (
-            converter(write_timestamptz, _timestamp_text, (datetime,)),
+            converter(
+                write_timestamptz,
+                _timestamp_text,
+                (datetime,),
+                convert_many=_write_timestamps(EPOCH),
+            ),
             _timestamp_reader(EPOCH),
         ),
         1186: (converter(write_interval, _interval_text, (timedelta,)), _read_interval),

@@ -1,0 +1,122 @@
+"""Many rows are encoded a column at a time. That must store what one row at a time stores."""
+
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+
+import asyncpg
+import pytest
+
+import trio_pgpool
+
+TABLE = "n int, at timestamptz, local timestamp, day date, price numeric, tags int[], note text"
+NAMES = [column.split()[0] for column in TABLE.split(", ")]
+INSERT = "insert into many values ($1, $2, $3, $4, $5, $6, $7)"
+
+
+def usual(n):
+    at = datetime(2031, 1, 1, tzinfo=timezone(timedelta(hours=n % 5))) + timedelta(seconds=n / 8)
+    return (n, at, at.replace(tzinfo=None), at.date(), Decimal(n) / 4, [n, None], "é" * (n % 9))
+
+
+def with_value(name, value):
+    rows = [list(usual(n)) for n in range(60)]
+    rows[41][NAMES.index(name)] = value
+    return rows
+
+
+def reusing(rows):
+    """Changes the row that it has yielded."""
+    row = []
+    for values in rows:
+        row[:] = values
+        yield row
+
+
+async def write(pool, way, rows):
+    rows = reusing(rows) if way.endswith("iterator") else rows
+    if way.startswith("copy"):
+        await pool.copy_records_to_table("many", records=rows)
+    else:
+        await pool.executemany(INSERT, rows)
+
+
+async def take(pool):
+    return await pool.fetch(
+        "with gone as (delete from many returning *) select gone::text from gone order by n"
+    )
+
+
+@pytest.fixture
+async def many(pool):
+    await pool.execute(f"create table many ({TABLE})")
+    return pool
+
+
+WAYS = ["copy", "copy iterator", "executemany", "executemany iterator"]
+ODD = [
+    *((name, None) for name in NAMES),
+    *[("n", 41.0), ("at", "2031-05-04 10:00+02"), ("at", float("inf")), ("local", date.max)],
+    *[("day", datetime(2031, 5, 4)), ("price", Decimal("-sNaN")), ("price", 0.1)],
+    *[("tags", [[1], [2]]), ("tags", []), ("tags", (1.0,))],
+]
+BAD = [
+    *[("n", 1.5), ("n", True), ("n", 2**31), ("local", datetime.now(UTC))],
+    *[("price", Decimal("1e131072")), ("tags", [1.5]), ("tags", [True]), ("note", 1)],
+]
+
+
+async def test_one_odd_value_among_usual_ones_is_stored_as_it_is_alone(many):
+    for name, value in ODD:
+        rows = with_value(name, value)
+        await many.batch([trio_pgpool.Statement(INSERT, row) for row in rows])
+        expected = await take(many)
+        assert len(expected) == len(rows)
+        for way in WAYS:
+            await write(many, way, rows)
+            assert await take(many) == expected, (way, name, value)
+
+
+async def test_one_bad_value_among_usual_ones_is_refused_with_its_position(many):
+    for name, value in BAD:
+        for way in WAYS:
+            with pytest.raises(asyncpg.DataError, match=r"at (record|item) 41 of"):
+                await write(many, way, with_value(name, value))
+    assert await take(many) == []
+
+
+async def test_an_iterator_may_reuse_a_row_of_immutable_values(many):
+    rows = [(*usual(n)[:5], None, "x") for n in range(1200)]
+    for way in "copy iterator", "executemany iterator":
+        await write(many, way, rows)
+        assert list(map(tuple, await many.fetch("select * from many order by n"))) == rows
+        await take(many)
+
+
+async def test_fetchmany_gives_each_execution_s_rows_in_order(pool):
+    counts = [n % 3 for n in range(2500)]
+    found = await pool.fetchmany("select $1::int, generate_series(1, $2)", list(enumerate(counts)))
+    expected = [(n, one + 1) for n, count in enumerate(counts) for one in range(count)]
+    assert list(map(tuple, found)) == expected
+
+
+class Frame:
+    """Iterates as pandas' and polars' do. Its labels would pass for rows."""
+
+    columns, shape = [("a",), ("b",)], (5, 2)
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
+async def test_a_data_frame_is_refused_as_the_rows(pool, dsn):
+    await pool.execute("create table notes (note text)")
+    async with trio_pgpool.open_lanes(dsn, "notes", ["note"]) as lanes:
+        for call in (
+            lambda: lanes.send_many(Frame()),
+            lambda: pool.copy_records_to_table("notes", records=Frame()),
+            lambda: pool.executemany("insert into notes values ($1)", Frame()),
+            lambda: pool.fetchmany("select $1::text", Frame()),
+        ):
+            with pytest.raises(TypeError, match="gives its columns"):
+                await call()
+    assert await pool.fetchval("select count(*) from notes") == 0
