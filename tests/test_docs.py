@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+import types
 from pathlib import Path
 
 import asyncpg
@@ -13,8 +14,12 @@ import trio
 import trio_pgpool
 from trio_pgpool.testing import find_pgbouncer, temporary_server
 
+from .support import until
+
+KILL_OWN_SESSION = "select pg_terminate_backend(pg_backend_pid())"
 ROOT = Path(__file__).parent.parent
 TESTING = ROOT / "docs" / "testing.md"
+EXCERPT = re.compile(r"^<!-- from (\S+) -->\n```\w+\n(.*?)^```", re.DOTALL | re.MULTILINE)
 SCHEMA = """
     create table orders (id serial, tenant text, item text);
     create table stock (item text primary key, count int);
@@ -27,7 +32,9 @@ pytest_plugins = ["pytester"]
 
 
 def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Less the excerpts of the scripts in docs/examples/, which test_examples.py runs."""
+    text = EXCERPT.sub("", page.read_text())
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 async def run(source, names):
@@ -51,6 +58,77 @@ async def test_the_examples_of_a_page_run(page, pg_pool, pg_dsn, pg_server, tmp_
     if page.name == "transactions.md":
         items = [row["item"] for row in await pg_pool.fetch("select item from orders order by id")]
         assert items == ["anvil", "stored", "anvil", "anvil", "rope", "tar"]
+
+
+def test_each_excerpt_is_as_in_its_script():
+    excerpts = [one for page in ROOT.glob("docs/*.md") for one in EXCERPT.findall(page.read_text())]
+    assert excerpts
+    for script, excerpt in excerpts:
+        assert excerpt in (ROOT / "docs" / script).read_text(), script
+
+
+async def recipes(pool, dsn):
+    page = ROOT / "docs" / "recipes.md"
+    await pool.execute(";".join([SCHEMA, *blocks(page, "sql")]))
+    names = {"trio": trio, "trio_pgpool": trio_pgpool, "asyncpg": asyncpg, "pool": pool, "dsn": dsn}
+    for source in blocks(page):
+        await run(source, names)
+    return types.SimpleNamespace(**names)
+
+
+async def test_the_job_queue_runs_each_job_once_despite_failures(pg_dsn):
+    failing, finished = {"3": "select 1 / 0", "5": KILL_OWN_SESSION}, trio.Semaphore(0)
+
+    async def handle(tx, payload):
+        await tx.execute("insert into orders (item) values ($1)", payload)
+        await tx.execute(failing.pop(payload, "select"))
+        finished.release()
+
+    async with trio_pgpool.open_pool(pg_dsn, size=3) as pool:
+        recipe = await recipes(pool, pg_dsn)
+        async with trio.open_nursery() as workers:
+            for _ in range(2):
+                workers.start_soon(recipe.work, pool, pg_dsn, handle)
+            for number in range(10):
+                await pool.run_transaction(recipe.enqueue, str(number))
+            for _ in range(10):
+                await finished.acquire()
+            await until(lambda: pool.fetchval("select count(*) = 0 from jobs"))
+            workers.cancel_scope.cancel()
+        done = await pool.fetchval("select array_agg(item::int order by item) from orders")
+    assert (done, failing) == ([*range(10)], {})
+
+
+async def test_the_outbox_publishes_what_was_committed_at_least_once(pg_pool, pg_dsn):
+    recipe, published = await recipes(pg_pool, pg_dsn), []
+
+    async def publish(_, body):
+        published.append(body)
+        if len(published) == 1:
+            raise OSError
+
+    await pg_pool.run_transaction(recipe.place_order, "anvil")
+    with pytest.raises(asyncpg.DivisionByZeroError):
+        async with pg_pool.transaction() as tx:
+            await recipe.place_order(tx, "rope")
+            await tx.execute("select 1 / 0")
+    with pytest.raises(OSError):
+        await pg_pool.run_transaction(recipe.relay_messages, publish)
+    for left in (1, 0):
+        assert await pg_pool.run_transaction(recipe.relay_messages, publish) == left
+    assert published == ["ordered anvil"] * 2
+
+
+async def test_a_migration_that_waits_for_its_lock_lets_queries_pass(pg_dsn):
+    async with trio_pgpool.open_pool(pg_dsn, size=3) as pool:
+        recipe = await recipes(pool, pg_dsn)
+        async with trio.open_nursery() as nursery, pool.transaction() as long:
+            await long.fetch("select * from stock")
+            nursery.start_soon(recipe.alter, pool, "alter table stock add column size int")
+            waiting = "select from pg_locks where not granted and relation = 'stock'::regclass"
+            await until(lambda: pool.fetch(waiting))
+            assert await pool.fetch("select * from stock") == [("anvil", 9)]
+        assert await pool.fetch("select * from stock") == [("anvil", 9, None)]
 
 
 def test_the_readmes_program_runs(pg_dsn, monkeypatch, capsys):

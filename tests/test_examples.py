@@ -199,6 +199,36 @@ async def test_the_service_sheds_overload_with_503(pg_dsn, pg_pool):
     assert await pg_pool.fetchval("select count(*) from notes") == 19
 
 
+async def test_the_service_answers_each_error_of_the_pool():
+    app = runpy.run_path(str(EXAMPLES / "notes" / "service.py"))["app"]
+    statuses = [
+        (trio_pgpool.PoolTimeout(), 503),
+        (trio_pgpool.PoolOverloaded(), 503),
+        (trio_pgpool.PoolDeadlock(), 503),
+        (trio_pgpool.PoolClosed(), 503),
+        (trio_pgpool.ConnectionLost(), 503),
+        (trio_pgpool.ServerReadOnly("no host takes writes"), 503),
+        (trio_pgpool.TransactionAborted("after a deadlock", retryable=True), 503),
+        (trio_pgpool.TransactionAborted("after a swallowed error"), 500),
+        (trio_pgpool.CommitUnknown(), 502),
+        (trio_pgpool.RowCountError(), 409),
+        (asyncpg.SerializationError(), 503),
+        (asyncpg.DeadlockDetectedError(), 503),
+        (asyncpg.InvalidCachedStatementError(), 503),
+        (asyncpg.QueryCanceledError(), 504),
+        (asyncpg.UndefinedTableError(), 500),
+    ]
+
+    @app.get("/fail/{number}")
+    async def fail(number: int):
+        raise statuses[number][0]
+
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    async with httpx.AsyncClient(transport=transport, base_url="http://notes") as client:
+        for number, (error, status) in enumerate(statuses):
+            assert (await client.get(f"/fail/{number}")).status_code == status, repr(error)
+
+
 async def test_an_export_streams_and_never_passes_for_complete(pg_dsn, pg_pool):
     await pg_pool.execute("""
         insert into notes (tenant, title) select 'acme', n from generate_series(1, 1200) n;
@@ -214,14 +244,15 @@ async def test_an_export_streams_and_never_passes_for_complete(pg_dsn, pg_pool):
         lines = (await client.get("/export")).text.splitlines()
         assert [json.loads(line)["title"] for line in lines] == [str(n + 1) for n in range(1200)]
 
-        async with client.stream("GET", "/export", **big):
-            await until(pg_pool, f"select count(*) {exporting}", 1)
-        await until(pg_pool, f"select count(*) {exporting}", 0)  # since the client has left
+        for path in ("/export", "/export.csv"):
+            async with client.stream("GET", path, **big):
+                await until(pg_pool, f"select count(*) {exporting}", 1)
+            await until(pg_pool, f"select count(*) {exporting}", 0)  # since the client has left
 
-        async with client.stream("GET", "/export", **big) as broken:
-            await until(pg_pool, f"select count(pg_terminate_backend(pid)) {exporting}", 1)
-            with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
-                await broken.aread()
+            async with client.stream("GET", path, **big) as broken:
+                await until(pg_pool, f"select count(pg_terminate_backend(pid)) {exporting}", 1)
+                with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+                    await broken.aread()
 
 
 async def test_sigterm_lets_a_request_finish_and_the_service_is_observed(pg_dsn, pg_pool):

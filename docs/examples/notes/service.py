@@ -37,7 +37,7 @@ app = FastAPI(lifespan=lifespan)
 
 # A transaction for each request
 async def tenant_options(x_tenant: Annotated[str, Header(min_length=1)]):
-    # In earnest, take the tenant from a verified token.
+    # In a real service, take the tenant from a verified token.
     return {"settings": {"app.tenant": x_tenant}}
 
 
@@ -66,32 +66,45 @@ async def latest_notes(tx: Tx):
     return [dict(row) for row in rows]
 
 
-# A streamed export
+# Streamed exports
 class Export(StreamingResponse):
-    """A query's rows as JSON lines. Its transaction lasts for as long as they are being sent."""
+    """Sends what `produce(tx, write)` writes. The transaction lasts until all of it is sent."""
 
-    def __init__(self, transaction, sql):
-        super().__init__((), media_type="application/x-ndjson")
-        self._transaction, self._sql = transaction, sql
+    def __init__(self, request, tenant, produce, media_type):
+        super().__init__((), media_type=media_type)
+        self._transaction = request.app.state.pool.transaction(**tenant, read_only=True)
+        self._produce = produce
 
-    async def __call__(self, scope, receive, send):
+    async def stream_response(self, send):
+        async def write(chunk):
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
         with trio.fail_after(EXPORT_DEADLINE):
-            async with self._transaction as tx:  # before the status is sent, which may be 503
-                self._rows = tx.cursor(self._sql)
-                self.body_iterator = self
-                await super().__call__(scope, receive, send)
-
-    def __aiter__(self):
-        return self
-
-    async def __anext__(self):
-        return json.dumps(dict(await anext(self._rows))) + "\n"
+            # Enter the transaction before sending the status, so that a full pool still gives 503.
+            async with self._transaction as tx:
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+                await self._produce(tx, write)
+        await send({"type": "http.response.body"})
 
 
 @app.get("/export")
 async def export(request: Request, tenant: Tenant):
-    reading = request.app.state.pool.transaction(**tenant, read_only=True)
-    return Export(reading, "select id, title from notes order by id")
+    async def json_lines(tx, write):
+        async for row in tx.cursor("select id, title from notes order by id"):
+            await write(json.dumps(dict(row)).encode() + b"\n")
+
+    return Export(request, tenant, json_lines, "application/x-ndjson")
+
+
+@app.get("/export.csv")
+async def export_csv(request: Request, tenant: Tenant):
+    async def csv(tx, write):
+        query = "select id, title from notes order by id"
+        await tx.copy_from_query(query, output=write, format="csv", header=True)
+
+    return Export(request, tenant, csv, "text/csv")
 
 
 # Errors
@@ -103,13 +116,25 @@ def answer(status, detail, headers=None):
 
 
 try_again = answer(503, "nothing was stored; try again", {"Retry-After": "1"})
+too_slow = answer(504, "it took too long, and nothing was stored")
+
+
+async def try_again_if_retryable(request, error):
+    if not trio_pgpool.is_retryable(error):
+        raise error  # a bug in the service, which gets a 500 and a traceback in the log
+    return await try_again(request, error)
+
+
 for kind, handler in {
     asyncpg.UniqueViolationError: answer(409, "there is a note with this title"),
     asyncpg.DataError: answer(422, "this value cannot be stored"),
-    trio_pgpool.PoolOverloaded: try_again,
-    trio_pgpool.PoolTimeout: try_again,
-    trio_pgpool.ConnectionLost: try_again,
+    asyncpg.QueryCanceledError: too_slow,  # by statement_timeout
+    trio.TooSlowError: too_slow,
+    trio_pgpool.RowCountError: answer(409, "the data has changed; nothing was stored"),
     trio_pgpool.CommitUnknown: answer(502, "it may have been stored; look before you try again"),
-    trio.TooSlowError: answer(504, "it took too long, and nothing was stored"),
+    trio_pgpool.PoolClosed: try_again,  # the service is shutting down, and another may answer
+    # A full queue, a lost connection, a read-only server, a serialization failure and the like.
+    trio_pgpool.PoolError: try_again_if_retryable,
+    asyncpg.PostgresError: try_again_if_retryable,
 }.items():
     app.add_exception_handler(kind, handler)

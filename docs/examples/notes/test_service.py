@@ -39,6 +39,7 @@ async def test_a_tenant_sees_only_its_own_notes(client):
     ours = {"id": added.json()["id"], "title": "ours"}
     assert (await client.get("/notes")).json() == [ours]
     assert json.loads((await client.get("/export")).text) == ours
+    assert (await client.get("/export.csv")).text == f"id,title\n{ours['id']},ours\n"
 
 
 async def test_a_query_that_forgets_its_tenant_gets_nothing(client, pool):
