@@ -236,6 +236,69 @@ async def test_an_immutable_function_that_reads_a_setting_is_named(server, login
     assert re.search(r"functions IMMUTABLE, .* user: \S*tenant\S*\n", await check(dsn))
 
 
+async def test_with_a_role_each_table_that_does_not_bind_it_is_listed(server, login):
+    dsn = login("auditor")
+    protected = ("safe", "owned", "forced", "opened", "narrowed", "events")
+    server.sql(
+        """
+        create role "Tenant";
+        create table events (tenant text) partition by list (tenant);
+        create table events_a partition of events for values in ('a');
+        create table plain (); create table ungranted (); create table one_column (a int);
+        """
+        + "".join(f"create table {name} (tenant text);" for name in protected[:-1])
+        + "".join(
+            f"""alter table {name} enable row level security;
+            create policy own on {name} using (tenant = current_setting('app.tenant'));"""
+            for name in protected
+        )
+        + """
+        alter table owned owner to "Tenant";
+        alter table forced owner to "Tenant", force row level security;
+        create policy everyone on opened using (true);
+        create policy others on safe to auditor using (true);
+        create policy everyone on narrowed using (true);
+        create policy narrow on narrowed as restrictive using (tenant = current_user);
+        create view leaky as table safe;
+        create view outer_view as table leaky;
+        create view harmless as table safe; alter view harmless owner to "Tenant";
+        create materialized view stored as table safe;
+        grant select on all tables in schema public to "Tenant";
+        revoke all on ungranted, one_column from "Tenant";
+        grant select (a) on one_column to "Tenant";
+        create function tenant() returns text immutable language sql
+            as $$ select current_setting('app.tenant') $$;
+        """
+        + "create view invoked with (security_invoker = on) as table safe;"
+        'grant select on invoked to "Tenant";' * (server.version >= 15),
+        "auditor",
+    )
+    status, output, _ = await run("check", dsn, "--role", "Tenant")
+    assert status == 0
+    listed = output.partition("does NOT bind Tenant on:\n")[2].partition(" auditor may not")[0]
+    assert listed.splitlines() == [
+        " events_a: row-level security is not enabled",
+        " leaky, a view of safe: postgres bypasses row-level security",
+        " one_column: row-level security is not enabled",
+        " opened: a policy with USING (true) applies to Tenant",
+        " outer_view, a view of safe: postgres bypasses row-level security",
+        " owned: Tenant owns the table; use ALTER TABLE ... FORCE ROW LEVEL SECURITY",
+        " plain: row-level security is not enabled",
+        " stored, a view of safe: a materialized view stores the rows for everyone",
+    ]
+    assert re.search(r"functions IMMUTABLE, .* user: \S*tenant\S*\n", output)
+
+    server.sql('grant "Tenant" to auditor')
+    _, output, _ = await run(
+        "check", server.url(user="auditor", password=PASSWORD), "--role=Tenant"
+    )
+    assert " role row-level security binds Tenant on every table that it may use\n" in output
+    assert "may not switch" not in output
+    status, _, errors = await run("check", dsn, "--role", "tenant")
+    assert status == 1
+    assert "no role named 'tenant'" in errors
+
+
 async def test_a_hidden_catalog_does_not_make_the_database_unusable(server, login):
     dsn = login("blind")
     server.sql("revoke select on pg_stat_activity from public", "blind")

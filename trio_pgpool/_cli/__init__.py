@@ -15,6 +15,7 @@ from ..testing import ServerError
 from .check import check
 from .claims import DemoError
 from .demo import demo
+from .role import NoSuchRole
 
 _FAILED = 1
 _BAD_USAGE = 2
@@ -34,12 +35,18 @@ def _parser() -> _Parser:
         help="watch the pool isolate tenants, cancel a query and heal",
         description="Watch the pool at work. Exits with 1 if anything it claims is not so.",
     ).add_argument("--dsn", help="use scratch objects in this database, not a throwaway server")
-    commands.add_parser(
+    checking = commands.add_parser(
         "check",
         help="say why a database is or is not usable",
         description="Log in at each host, and write nothing. "
         "Exits with 0 if open_pool would succeed, 1 if not, and 2 for a bad connection string.",
-    ).add_argument("dsn", metavar="DSN", nargs="?", default="", help="by default, PG* variables")
+    )
+    checking.add_argument(
+        "dsn", metavar="DSN", nargs="?", default="", help="by default, PG* variables"
+    )
+    checking.add_argument(
+        "--role", metavar="NAME", help="list the tables where row-level security does not bind it"
+    )
     return parser
 
 
@@ -58,9 +65,9 @@ def main() -> int:
     try:
         if arguments.command == "demo":
             demo(arguments.dsn)
-        elif not trio.run(check, arguments.dsn):
+        elif not trio.run(check, arguments.dsn, arguments.role):
             status = _FAILED
-    except* (DemoError, ServerError, PoolError, asyncpg.PostgresError) as errors:
+    except* (DemoError, NoSuchRole, ServerError, PoolError, asyncpg.PostgresError) as errors:
         _complain(errors)
         status = _FAILED
     except* KeyboardInterrupt:

@@ -14,6 +14,7 @@ from .._session import Session, mislabelled_functions
 from .._supervisor import LoginHooks, Supervisor, keeps_session
 from .._transaction import Transaction
 from . import findings, in_between
+from .role import describe_role
 
 # A second try would count against a limit on wrong passwords.
 _ONE_TRY = Limits(reconnect_delay=(3600, 3600))
@@ -27,7 +28,7 @@ class _Report:
     lines: dict[str, list[str]] = field(default_factory=lambda: {"login": []})
 
 
-async def check(dsn: str) -> bool:
+async def check(dsn: str, role: str | None) -> bool:
     """Would `open_pool` succeed?"""
     endpoint = make_endpoint(dsn, Server(""))
     target = endpoint.target
@@ -36,10 +37,10 @@ async def check(dsn: str) -> bool:
     for host in target.hosts:
         print(f"\n{host}", flush=True)
         # Any kind of server at first, so that an unsuitable one is described too.
-        report = await _visit(endpoint, host, "any")
+        report = await _visit(endpoint, host, "any", role)
         if report.logged_in and report.problem:
             # The name may have another address, which the pool would go on to.
-            other = await _visit(endpoint, host, endpoint.session_attrs)
+            other = await _visit(endpoint, host, endpoint.session_attrs, role)
             report = other if other.logged_in else report
         if report.problem is None:
             usable.append(str(host))
@@ -59,7 +60,7 @@ async def check(dsn: str) -> bool:
     return bool(usable or for_reads)
 
 
-async def _visit(endpoint: Endpoint, host: Host, session_attrs: str) -> _Report:
+async def _visit(endpoint: Endpoint, host: Host, session_attrs: str, role: str | None) -> _Report:
     target = replace(endpoint.target, hosts=(host,), session_attrs=session_attrs)
     report = _Report()
     info: ServerInfo
@@ -105,6 +106,8 @@ async def _visit(endpoint: Endpoint, host: Host, session_attrs: str) -> _Report:
             "connections": await ask(findings.connections, logged_in.pooled),
             "row security": await ask(findings.row_security),
         }
+        if role is not None:
+            report.lines["role"] = await ask(describe_role, role)
     if mislabelled:
         report.lines["functions"] = [
             "IMMUTABLE, but read a setting, a table, the time or the current user: "
