@@ -25,6 +25,7 @@ _HELP = "make trio_pgpool's test databases on this PostgreSQL server, not on a t
 _CHANNEL = "trio_pgpool_channel"
 _DSN = pytest.StashKey[str]()
 _RUN = pytest.StashKey[Any]()
+_COPIES = pytest.StashKey[dict[str, Any]]()  # by the name of their template
 _RUN_LOCK = threading.Lock()
 
 
@@ -153,12 +154,16 @@ def pg_dsn(
 ) -> Iterator[str]:
     """The DSN of this test's own database, a copy of the one that pg_migrate filled."""
     from trio_pgpool.testing._address import HiddenDsn
-    from trio_pgpool.testing._databases import copy_template, get_template
+    from trio_pgpool.testing._databases import Copies, get_template
     from trio_pgpool.testing._origin import origin
 
     run, admin = _get_run(request.config), HiddenDsn(pg_admin_dsn)
     source = "" if pg_migrate is None else origin(request, "pg_migrate")
-    with copy_template(run, admin, get_template(run, admin, pg_migrate, source)) as dsn:
+    template = get_template(run, admin, pg_migrate, source)
+    copies = request.config.stash.setdefault(_COPIES, {})
+    if template not in copies:
+        copies[template] = Copies(run, admin, template)
+    with copies[template].take() as dsn:
         yield dsn
 
 

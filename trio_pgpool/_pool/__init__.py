@@ -2,4 +2,4 @@
 
 from .open import open_pool
 from .pool import Pool
-from .tickets import Ticket
+from .tickets import Submissions, Ticket

@@ -18,6 +18,14 @@ from ._run import RemoteRun, Run, administer, drop_database
 
 Migrate = Callable[[str], object]
 
+# Copying the files takes half the work of PostgreSQL 15's default, which writes them to the WAL.
+# But it forces two checkpoints, which are cheap only on a server that never waits for its disk.
+_HOW_TO_COPY = """select
+    current_setting('server_version_num')::int >= 150000 and current_setting('fsync') = 'off',
+    exists (select from pg_db_role_setting join pg_database on oid = setdatabase
+        where datname = '{}')
+"""
+
 # CREATE DATABASE leaves out what ALTER DATABASE has set. FROM CURRENT keeps lists intact.
 _COPY_SETTINGS = """
 do $$ declare
@@ -67,17 +75,42 @@ def get_template(
     return str(name)
 
 
-@contextlib.contextmanager
-def copy_template(run: Run | RemoteRun, admin: HiddenDsn, template: str) -> Iterator[str]:
-    name = run.name_database(admin)
-    administer(
-        admin,
-        f'create database "{name}" template "{template}"',
-        _COPY_SETTINGS.format(template=template, name=name),
-    )
-    yield HiddenDsn(replace_dsn(admin, dbname=name))
-    drop_database(admin, name)
-    run.forget_database(name)
+class Copies:
+    """One process's copies of one template.
+
+    Logging in costs as much as copying. So the login that drops one test's database also makes the
+    next test's, which nobody has connected to when that test gets it.
+    """
+
+    def __init__(self, run: Run | RemoteRun, admin: HiddenDsn, template: str) -> None:
+        self._run, self._admin, self._template = run, admin, template
+        [(self._copies_files, self._has_settings)] = administer(
+            admin, _HOW_TO_COPY.format(template)
+        )
+        self._uses = 0
+        self._spare: str | None = None
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[str]:
+        """The DSN of a new copy, which is dropped afterwards."""
+        run, admin = self._run, self._admin
+        name, self._spare = self._spare, None
+        if name is None:
+            name = run.name_database(admin)
+            administer(admin, *self._make(name))
+        self._uses += 1
+        yield HiddenDsn(replace_dsn(admin, dbname=name))
+        # A template that only one test has asked for may never be asked for again.
+        spare = run.name_database(admin) if self._uses > 1 else None
+        drop_database(admin, name, *(self._make(spare) if spare else ()))
+        run.forget_database(name)
+        self._spare = spare
+
+    def _make(self, name: str) -> Iterator[str]:
+        strategy = " strategy file_copy" if self._copies_files else ""
+        yield f'create database "{name}" template "{self._template}"{strategy}'
+        if self._has_settings:
+            yield _COPY_SETTINGS.format(template=self._template, name=name)
 
 
 def _make_template(run: Run | RemoteRun, admin: HiddenDsn, migrate: Migrate | None) -> str:

@@ -8,13 +8,16 @@ import contextlib
 import dataclasses
 import secrets
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import asyncpg
 import trio
 
-import trio_pgpool
-
+from .._config import BeginOptions, Limits, Server, make_endpoint
+from .._pool import Pool, Submissions
+from .._supervisor import Supervisor
 from ._address import HiddenDsn
 from ._keeper import ServerError
 from ._server import PostgresServer, temporary_server
@@ -25,19 +28,28 @@ Problem = tuple[str, bool]
 _PATHS = ("bindir", "data_dir", "log_path")
 
 
-def administer(dsn: HiddenDsn, *statements: str) -> None:
-    """Run statements outside a transaction."""
+def administer(dsn: HiddenDsn, *statements: str) -> list[asyncpg.Record]:
+    """Run statements outside a transaction, in one login. Gives the last SELECT's rows."""
+    return trio.run(_administer, dsn, statements)
 
-    async def run() -> None:
-        async with trio_pgpool.open_pool(dsn, size=1) as pool:
-            for sql in statements:
+
+async def _administer(dsn: HiddenDsn, statements: Sequence[str]) -> list[asyncpg.Record]:
+    # Unlike `open_pool`, this does not read the catalog, which would cost more than the login.
+    endpoint = make_endpoint(dsn, Server(""))
+    supervisor = Supervisor("pool", [endpoint], Limits(), runs_transactions=False)
+    pool, rows = Pool(supervisor, Submissions(supervisor), BeginOptions({})), []
+    async with supervisor.running():
+        await supervisor.require_server()
+        for sql in statements:
+            if sql.startswith("select"):
+                rows = await pool.fetch(sql)
+            else:
                 await pool.execute(sql, autocommit=True)
+    return rows
 
-    trio.run(run)
 
-
-def drop_database(dsn: HiddenDsn, name: str) -> None:
-    administer(dsn, f'drop database if exists "{name}" with (force)')
+def drop_database(dsn: HiddenDsn, name: str, *then: str) -> None:
+    administer(dsn, f'drop database if exists "{name}" with (force)', *then)
 
 
 class Run:
