@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import trio
 
-from ._config import Limits, Password, Server, check_count, make_endpoint
+from ._config import Limits, Password, Server, check_count, for_own_connections, make_endpoint
 from ._session import Session
 from ._sql import quote_name
 from ._supervisor import LoginHooks, Supervisor, leave_clean, on_a_primary, require_dedicated
@@ -38,10 +38,13 @@ class Gap:
 
 @asynccontextmanager
 async def open_listener(
-    dsn: str,
+    dsn: str | Server,
     *channels: str,
     password: Password | None = None,
     ssl: SSLContext | None = None,
+    pooler: bool | None = None,
+    connect_timeout: float | None = None,
+    reconnect_delay: tuple[float, float] = (0.05, 5),
     buffer: int = 10_000,
     health_interval: float = 10,
     grace: float = 5,
@@ -52,11 +55,14 @@ async def open_listener(
     missed: after a reconnect, once ``LISTEN`` is active again, and once per overflow.
 
     Args:
-        dsn: A connection string for the primary, directly or through a pooler in session mode. A
-            transaction pooler is refused, since it would deliver nothing.
+        dsn: A connection string or a :class:`Server` for the primary, directly or through a
+            pooler in session mode. A transaction pooler is refused, since it would deliver nothing.
         channels: Names as ``pg_notify`` takes them: exact, with no quoting.
         password: As for :func:`open_pool`.
         ssl: As for :func:`open_pool`.
+        pooler: As for :func:`open_pool`.
+        connect_timeout: As for :func:`open_pool`.
+        reconnect_delay: As for :func:`open_pool`.
         buffer: Notifications to hold for a slow consumer. Past that they are dropped, until the
             consumer has reached the :class:`Gap`.
         health_interval: Time between pings, which find a silent connection.
@@ -72,8 +78,10 @@ async def open_listener(
         if len(channel.encode()) > _LONGEST_CHANNEL:
             raise ValueError(f"channel {channel!r} is longer than {_LONGEST_CHANNEL} bytes")
     check_count("buffer", buffer)
-    endpoint = on_a_primary(make_endpoint(dsn, Server("", password=password, ssl=ssl)))
-    limits = Limits(health_interval=health_interval, grace=grace)
+    server = for_own_connections(dsn, "open_listener")
+    defaults = Server("", password=password, ssl=ssl, pooler=pooler)
+    endpoint = on_a_primary(make_endpoint(server, defaults, connect_timeout=connect_timeout))
+    limits = Limits(reconnect_delay=reconnect_delay, health_interval=health_interval, grace=grace)
     inbox = _Inbox(buffer)
     current: Session | None = None
 

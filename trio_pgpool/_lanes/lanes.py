@@ -27,6 +27,7 @@ from .._config import (
     check_count,
     check_seconds,
     check_settings,
+    for_own_connections,
     make_endpoint,
 )
 from .._errors import LaneError, PoolClosed, describe, involves, is_only
@@ -43,7 +44,7 @@ _TURN_SECONDS = 0.001  # for which `send` may go on without letting other tasks 
 
 @asynccontextmanager
 async def open_lanes(
-    dsn: str,
+    dsn: str | Server,
     table: str,
     columns: Iterable[str],
     *,
@@ -56,6 +57,9 @@ async def open_lanes(
     settings: Settings | None = None,
     password: Password | None = None,
     ssl: SSLContext | None = None,
+    pooler: bool | None = None,
+    connect_timeout: float | None = None,
+    reconnect_delay: tuple[float, float] = (0.05, 5),
     setup: Setup | None = None,
     json: Json | None = None,
     grace: float = 5,
@@ -67,7 +71,8 @@ async def open_lanes(
     What COPY cannot do (row-level security, a missing column) is refused at entry.
 
     Args:
-        dsn: A connection string, best for a writer role and the server's own address.
+        dsn: A connection string or a :class:`Server`, best for a writer role and the server's
+            own address.
         table: The table's name: exact, with no quoting.
         columns: The columns that each row holds, in order.
         lanes: Connections that write side by side.
@@ -81,6 +86,9 @@ async def open_lanes(
         settings: As for :func:`open_pool`.
         password: As for :func:`open_pool`.
         ssl: As for :func:`open_pool`.
+        pooler: As for :func:`open_pool`.
+        connect_timeout: As for :func:`open_pool`.
+        reconnect_delay: As for :func:`open_pool`.
         setup: As for :func:`open_pool`.
         json: As for :func:`open_pool`.
         grace: As for :func:`open_pool`, and the limit on that last drain.
@@ -101,11 +109,12 @@ async def open_lanes(
     if conflict_columns is not None and not (on_conflict and key):
         raise ValueError("conflict_columns: name at least one, and give on_conflict too")
     upsert = Upsert(into, key, update=on_conflict == "update") if on_conflict else None
-    endpoint = make_endpoint(
-        dsn, Server("", size=lanes, password=password, ssl=ssl), setup, json=json
-    )
+    server = for_own_connections(dsn, "open_lanes")
+    defaults = Server("", size=lanes, password=password, ssl=ssl, pooler=pooler)
+    endpoint = make_endpoint(server, defaults, setup, connect_timeout, json)
+    limits = Limits(wait_timeout=math.inf, reconnect_delay=reconnect_delay, grace=grace)
     options = BeginOptions(check_settings(settings))
-    supervisor = Supervisor("lane", [endpoint], Limits(wait_timeout=math.inf, grace=grace))
+    supervisor = Supervisor("lane", [endpoint], limits)
     writer = Writer(supervisor, options, into, upsert, table)
     opened = Lanes(writer, len(into.names), [Lane(batch_rows, max_delay) for _ in range(lanes)])
     try:
