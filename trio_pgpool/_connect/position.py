@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import asyncpg
 
+from .._errors import describe
 from .._protocol import messages
 from .._routes import ON_PRIMARY, PGPOOL
 from .attempt import Login
@@ -78,14 +79,17 @@ def spreads_reads(login: Login) -> bool:
 
 
 async def read_progress(login: Login) -> Progress | None:
-    """None if the server does not tell."""
+    """None if the server will never tell. Any other failure costs the session."""
     if not has_positions(login):
         return None
     try:
         return _progress(await login.session.query_values(_QUESTION + _ROLLBACK, _COLUMNS))
-    except asyncpg.PostgresError:
+    except (asyncpg.SyntaxOrAccessError, asyncpg.FeatureNotSupportedError):
         await login.session.query(_ROLLBACK)
         return None
+    except asyncpg.PostgresError as error:
+        login.session.abort(f"asking for its position failed: {describe(error)}", error)
+        raise login.session.error() from error
 
 
 async def read_progress_and_hold(login: Login) -> Progress | None:

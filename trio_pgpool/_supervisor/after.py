@@ -16,7 +16,9 @@ async def check_out_after(
 ) -> Checkout:
     assert options.after is not None
     position = Position.from_token(options.after)
-    on_primary, pauses = position is None, delays(0.05, 0.5)
+    # A standby has no serializable level, and whether a read works must not depend on the lag.
+    needs_primary = position is None or "SERIALIZABLE" in options.begin
+    on_primary, pauses = needs_primary, delays(0.05, 0.5)
     give_up_at = trio.current_time() + wait_timeout
     while True:
         checkout = await dispatcher.check_out(options, background=background, on_primary=on_primary)
@@ -34,7 +36,7 @@ async def check_out_after(
                 checkout.release()
         if may_serve:
             return checkout
-        on_primary = is_replica or position is None
+        on_primary = is_replica or needs_primary
         if not is_replica:
             if trio.current_time() >= give_up_at:
                 raise PoolTimeout(
