@@ -14,7 +14,10 @@ THROUGH_PGPOOL = {
         # Cancellation
         "cancelled_mid_statement_stops_the_query_and_keeps_the_connection",
         "cancelled_during_commit_waits_and_exits_normally",
-        "a_lost_commit_reply_is_unknown_and_not_retryable",
+        # Lost commits and the fence
+        "single_calls_batches_and_tickets_are_settled",
+        "run_transaction_repeats_only_what_was_rolled_back",
+        "a_deposed_leader_commits_nothing",
         # executemany and batches
         "executemany_is_all_or_nothing_and_takes_a_generator",
         "executemany_that_stops_half_way_dooms_the_transaction",

@@ -98,6 +98,19 @@ async def cancelled_at(moment, *args, then=None):
 
 
 @asynccontextmanager
+async def commit_never_arrives(proxy):
+    """Cut the link of the block's first COMMIT, before the server has seen that."""
+    hold = proxy.hold_request(COMMIT)
+
+    async def cut():
+        await hold.reached()
+        hold.cut()
+
+    async with meanwhile(cut):
+        yield
+
+
+@asynccontextmanager
 async def held(pool, **options):
     """Have a task named "holder" keep one connection for the length of the block."""
     taken, done = trio.Event(), trio.Event()

@@ -1,6 +1,6 @@
 """A supervised PostgreSQL connection pool for Trio."""
 
-from ._config import Server, TransactionOptions, Types
+from ._config import HeldLock, Server, TransactionOptions, Types
 from ._errors import (
     CommitUnknown,
     ConnectError,
@@ -31,6 +31,7 @@ __all__ = [
     "ConnectionLost",
     "Cursor",
     "Gap",
+    "HeldLock",
     "LaneError",
     "LaneStatistics",
     "Lanes",

@@ -60,18 +60,19 @@ class PoolDeadlock(PoolError):
 
 
 class ConnectionLost(PoolError):
-    """The connection broke before COMMIT was sent, or the server stopped being writable.
+    """The connection broke, or the server stopped being writable.
 
-    Nothing was committed. Retryable.
+    Nothing was committed: COMMIT was not sent, or the server has rolled it back. Retryable.
     """
 
     retryable = True
 
 
 class CommitUnknown(PoolError):
-    """COMMIT, or an autocommit statement, was sent and no verdict came back.
+    """COMMIT, or an autocommit statement, was sent, and the server cannot tell what became of it.
 
-    The work may or may not be stored, so it is **not** retryable: look before you repeat it.
+    The message says why. The work may or may not be stored, so it is **not** retryable: look before
+    you repeat it.
     """
 
 
@@ -95,7 +96,10 @@ class PoolClosed(PoolError, trio.ClosedResourceError):
 
 
 class LockLost(PoolError):
-    """The lock's connection was lost or went silent, so its block was cancelled."""
+    """The lock's connection was lost or went silent.
+
+    Its block was cancelled, or a transaction that had it as ``fence`` was rolled back.
+    """
 
 
 class LaneError(PoolError):
@@ -105,7 +109,7 @@ class LaneError(PoolError):
     """Rows that are not in the table. Rows of one key are in the order sent."""
 
     uncertain: list[tuple[Any, ...]]
-    """Rows whose COMMIT got no answer. They come before the unwritten rows of their key."""
+    """Rows whose COMMIT has an unknown outcome. They precede the unwritten rows of their key."""
 
     bad_row: tuple[Any, ...] | None = None
     """The row that stopped the lanes, where the encoder or the server tells. It is unwritten."""
@@ -139,9 +143,11 @@ def is_retryable(error: BaseException) -> bool:
 
 
 def forbid_retry(error: Exception, why: str) -> Exception:
-    """For one of asyncpg's errors, whose class would say that the work can be repeated."""
+    """For an error whose class would say that the work can be repeated."""
     if is_retryable(error):
         setattr(error, _NO_RETRY, True)
+        if isinstance(error, PoolError):
+            error.retryable = False
         error.add_note(f"not retryable: {why}")
     return error
 

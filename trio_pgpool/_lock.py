@@ -4,11 +4,18 @@ Two clocks bound a silence. The holder gives up `health_interval + grace` after 
 ping that was answered. The server ends the session `health_interval + 2 * grace` after it answered
 that ping, by `idle_session_timeout`. The second clock starts later and runs longer, so the block
 has at least `grace` to unwind before another process can enter.
+
+A paused holder cannot be stopped in time, so two more advisory locks fence its transactions.
+Each holder keeps a lock with a random number, its *term*. In front of its COMMIT, a fenced
+transaction takes the *gate* shared, and fails if it finds that its term is no longer locked. A new
+holder enters only once no term is locked and it has had the gate to itself for a moment. By then
+each transaction that passed the check in an earlier term has ended, and no other can pass it.
 """
 
 import contextlib
 import hashlib
 import math
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from ssl import SSLContext
@@ -17,7 +24,17 @@ import asyncpg
 import trio
 
 from ._backoff import jittered
-from ._config import Endpoint, Limits, Password, Server, check_seconds, is_text, make_endpoint
+from ._config import (
+    Endpoint,
+    Fence,
+    HeldLock,
+    Limits,
+    Password,
+    Server,
+    check_seconds,
+    is_text,
+    make_endpoint,
+)
 from ._errors import ConnectError, LockLost, PoolError, describe
 from ._routes import ON_PRIMARY
 from ._session import Session
@@ -38,6 +55,20 @@ _RELEASE = (
     f"{ON_PRIMARY}SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL"
     " OR pg_catalog.set_config('idle_session_timeout', NULL, false) IS NULL"
 )
+# A session that ends frees its locks one by one, so its term may outlast its lock.
+_TAKE = """CASE WHEN NOT pg_catalog.pg_try_advisory_lock('{number}'::pg_catalog.int8) THEN NULL
+    WHEN EXISTS (SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_database d ON d.oid = database
+        WHERE locktype = 'advisory' AND classid = {terms} AND objsubid = 2
+        AND mode = 'ExclusiveLock' AND datname = pg_catalog.current_database()) THEN NULL
+    WHEN NOT pg_catalog.pg_try_advisory_xact_lock('{gate}'::pg_catalog.int8) THEN NULL
+    WHEN pg_catalog.pg_try_advisory_lock({terms}, {term}) THEN pg_catalog.current_database() END"""
+# A crash gives out again any transaction id that is not on disk, so a WAL record puts ours there.
+# A promoted standby may lack that record, but it has a higher timeline, which goes in front.
+_TOKEN = f"""{ON_PRIMARY}SELECT pg_catalog.pg_current_xact_id(),
+    pg_catalog.left(pg_catalog.pg_walfile_name(
+        pg_catalog.pg_logical_emit_message(true, 'trio_pgpool', '')), 8),
+    pg_catalog.set_config('synchronous_commit', 'local', true)"""
+_ID_BITS = 48
 _LONGEST_SILENCE = 2_000_000  # seconds; the server counts milliseconds in 32 bits
 
 
@@ -52,11 +83,11 @@ async def open_lock(
     reconnect_delay: tuple[float, float] = (0.05, 5),
     health_interval: float = 10,
     grace: float = 5,
-) -> AsyncIterator[None]:
+) -> AsyncIterator[HeldLock]:
     """Hold an advisory lock for the length of a block, on a supervised connection of its own.
 
-    Entry waits, through outages too, until this process has the lock. The lock is no fencing
-    token: a holder that is paused can still act once before it learns of the loss.
+    Entry waits, through outages too, until this process has the lock. A holder that is paused can
+    still act before it learns of the loss, so give its transactions the lock as ``fence``.
 
     Args:
         dsn: A connection string for the primary, directly or through a pooler in session mode.
@@ -83,19 +114,19 @@ async def open_lock(
         raise ValueError(f"health_interval + 2 * grace must be at most {_LONGEST_SILENCE} seconds")
     defaults = Server("", password=password, ssl=ssl)
     endpoint = on_a_primary(make_endpoint(dsn, defaults, connect_timeout=connect_timeout))
-    lock = _Lock(endpoint, number, health_interval, grace)
+    lock = _Lock(endpoint, key, number, health_interval, grace)
     supervisor = Supervisor(
         "lock", [endpoint], limits, LoginHooks(lock.prepare), runs_transactions=False
     )
     async with supervisor.running(lock.release):
-        await lock.acquire(supervisor)
+        held_lock = await lock.acquire(supervisor)
         with lock.held:
-            yield
+            yield held_lock
             # A block that reached no checkpoint was not stopped, but may not have run alone.
             if trio.current_time() >= lock.held.deadline:
                 lock.held.cancel()
         if lock.held.cancel_called:
-            raise lock.loss(key)
+            raise lock.loss()
 
 
 def _number(key: object) -> int:
@@ -111,10 +142,15 @@ def _number(key: object) -> int:
 
 
 class _Lock:
-    def __init__(self, endpoint: Endpoint, number: int, interval: float, grace: float) -> None:
+    def __init__(
+        self, endpoint: Endpoint, key: int | str, number: int, interval: float, grace: float
+    ) -> None:
         self.held = trio.CancelScope()  # around the block; each answered ping moves its deadline
         self._endpoint = endpoint
-        self._try = f"pg_catalog.pg_try_advisory_lock('{number}'::pg_catalog.int8)"
+        self._key, self._number = key, number
+        digest = hashlib.sha256(b"trio_pgpool fence %d" % number).digest()
+        self._gate = int.from_bytes(digest[:8], signed=True)
+        self._terms = int.from_bytes(digest[8:12]) >> 1  # the first key of each term's lock
         self._interval = interval
         self._grace = grace
         self._pinging = trio.CancelScope()
@@ -132,7 +168,7 @@ class _Lock:
         if self.held.deadline == math.inf:  # a later session does not have the lock
             self._session, self._pid = session, pid
 
-    async def acquire(self, supervisor: Supervisor) -> None:
+    async def acquire(self, supervisor: Supervisor) -> HeldLock:
         while True:
             try:
                 await supervisor.require_server()
@@ -140,22 +176,37 @@ class _Lock:
                 if not error.retryable:
                     raise
             session, sent_at = self._session, trio.current_time()
-            if session is not None and await self._take(session):
+            if session is not None and (held_lock := await self._take(session)):
                 break
             await trio.sleep(jittered(min(_RETRY_SECONDS, self._interval), 0.2))
         self._renew(sent_at)
         supervisor.start_task(lambda: self._ping(session, sent_at), "lock pings")
         supervisor.start_task(lambda: self._watch(session, supervisor), "lock watch")
+        return held_lock
 
-    async def _take(self, session: Session) -> bool:
+    async def _take(self, session: Session) -> HeldLock | None:
         with contextlib.suppress(PoolError, asyncpg.QueryCanceledError):
             with trio.move_on_after(self._grace) as waiting:
-                taken = await ask_primary(session, self._try) == "t"
+                held_lock = await self._try(session)
                 # An answer that was read late, after a pause of this process, may be out of date.
                 if not waiting.cancel_called:
-                    return taken
+                    return held_lock
         session.hang_up(f"asking for the lock failed, or took over {self._grace:g} s (grace)")
-        return False
+        return None
+
+    async def _try(self, session: Session) -> HeldLock | None:
+        gate, terms, term = self._gate, self._terms, secrets.randbits(31)
+        take = _TAKE.format(number=self._number, gate=gate, terms=terms, term=term)
+        if not (database := await ask_primary(session, take)):
+            return None
+        fence = Fence(self._key, database, gate, (terms, term))
+        try:
+            transaction_id, timeline, _ = await session.query_values(_TOKEN, 3)
+        except asyncpg.QueryCanceledError:
+            raise
+        except asyncpg.PostgresError as error:  # some services refuse the WAL functions
+            return HeldLock(fence, describe(error))
+        return HeldLock(fence, int(timeline, 16) << _ID_BITS | int(transaction_id))
 
     def _renew(self, sent_at: float) -> None:
         if not self.held.cancel_called:
@@ -184,10 +235,10 @@ class _Lock:
             self._cause = cause
             self.held.cancel()
 
-    def loss(self, key: object) -> LockLost:
+    def loss(self) -> LockLost:
         silence = f"no ping was answered for {self._interval + self._grace:g} s"
         reason = describe(self._cause) if self._cause else f"{silence} (health_interval + grace)"
-        error = LockLost(f"lost the lock {key!r}: {reason}")
+        error = LockLost(f"lost the lock {self._key!r}: {reason}")
         error.__cause__ = self._cause
         return error
 

@@ -144,10 +144,22 @@ async def test_a_normal_exit_waits_out_a_restart():
             await check(pool, ROWS)
 
 
-async def test_a_lost_commit_reply_makes_its_batch_uncertain(proxy, ticks):
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_the_lanes_go_on_after_a_lost_commit(proxy, ticks, arrives):
+    async with lanes_to(proxy.dsn, lanes=1) as lanes:
+        commit = (proxy.hold_reply if arrives else proxy.hold_request)(COMMIT)
+        async with meanwhile(feed, lanes, ROWS, []):
+            await commit.reached()
+            commit.cut()
+    assert lanes.statistics().retries == (not arrives)
+    await check(ticks, ROWS)
+
+
+async def test_a_lost_commit_that_cannot_be_settled_makes_its_batch_uncertain(proxy, ticks):
     accepted = []
     with pytest.raises(LaneError) as caught:
-        async with lanes_to(proxy.dsn) as lanes:
+        async with lanes_to(proxy.dsn, lanes=1, grace=0.3) as lanes:
+            proxy.refuse()
             proxy.lose_reply(COMMIT)
             await feed(lanes, ROWS, accepted)
     assert isinstance(caught.value.__cause__, CommitUnknown)

@@ -132,16 +132,30 @@ async def test_a_cancelled_call_for_several_lanes_accepts_nothing(pg_dsn, admin)
     assert await stored(admin) == [0, *range(100, 300)]
 
 
-async def test_an_upsert_whose_commit_is_not_answered_is_uncertain(pg_proxy, admin):
+@pytest.mark.parametrize("on_conflict", ["update", "ignore"])
+async def test_an_upsert_goes_on_after_a_lost_commit_even_if_it_changed_no_row(
+    proxy, admin, on_conflict
+):
+    await admin.execute("insert into items values (1, 'a')")
+    async with open_lanes(proxy.dsn, "items", COLUMNS, lanes=1, on_conflict=on_conflict) as lanes:
+        proxy.lose_reply(COMMIT)
+        await lanes.send((1, "b"))
+        await lanes.flush()
+        await lanes.send((2, "c"))
+    assert await stored(admin) == [1, 2]
+
+
+async def test_an_upsert_whose_commit_cannot_be_settled_is_uncertain(pg_proxy, admin):
     with pytest.raises(LaneError) as caught:
         async with open_lanes(
-            pg_proxy.dsn, "items", COLUMNS, lanes=1, on_conflict="update"
+            pg_proxy.dsn, "items", COLUMNS, lanes=1, on_conflict="update", grace=0.3
         ) as lanes:
             await lanes.send((0, "a"))
             await lanes.flush()
             commit = pg_proxy.hold_reply(COMMIT)
             await lanes.send_many(rows := [(1, "a"), (1, "b")])
             await commit.reached()
+            pg_proxy.refuse()
             pg_proxy.cut()
     error = caught.value
     assert isinstance(error.__cause__, CommitUnknown)

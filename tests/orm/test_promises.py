@@ -29,6 +29,7 @@ from ..support import (
     FOREVER,
     cancelled_at,
     cancelled_scope,
+    commit_never_arrives,
     held,
     kill_sessions,
     quiet,
@@ -192,9 +193,31 @@ async def test_a_cancellation_after_commit_was_sent_waits_for_the_outcome(engine
     assert await stored(admin) == [1]
 
 
-async def test_a_lost_commit_is_unknown_and_a_lost_connection_heals(engine, proxy, admin):
+async def test_a_fence_holds_for_a_session(engine, direct_dsn, admin):
+    async with trio_pgpool.open_lock(direct_dsn, "job") as lock:
+        async with Session(engine, fence=lock) as session, session.begin():
+            await add(session, 1)
+    with pytest.raises(trio_pgpool.LockLost) as caught:
+        async with Session(engine, fence=lock) as session, session.begin():
+            await add(session, 2)
+    assert isinstance(caught.value, exc.OperationalError)
+    assert await stored(admin) == [1]
+
+
+async def test_a_lost_commit_is_settled_and_a_lost_connection_heals(engine, proxy, admin):
     async with Session(engine) as session:
         await add(session, 1)
+        with pytest.raises(trio_pgpool.ConnectionLost, match="rolled it back") as caught:
+            async with commit_never_arrives(proxy):
+                await session.commit()
+        assert is_retryable(caught.value)
+        await session.rollback()
+
+        await add(session, 1)
+        proxy.lose_reply(COMMIT)
+        await session.commit()
+
+        await session.execute(text("notify news"))
         proxy.lose_reply(COMMIT)
         with pytest.raises(trio_pgpool.CommitUnknown) as caught:
             await session.commit()

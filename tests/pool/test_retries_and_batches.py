@@ -62,11 +62,15 @@ async def test_a_stale_statement_is_repeated(pool, admin):
 
 
 async def test_an_unknown_commit_is_never_repeated(pool, proxy):
-    add = "insert into items select count(*) from items"
+    attempts = []
+
+    async def notify(tx):
+        attempts.append(await tx.execute("notify news"))
+
     proxy.lose_reply(COMMIT)
     with pytest.raises(CommitUnknown):
-        await pool.run_transaction(lambda tx: tx.execute(add))
-    assert await stored(pool) == [0]
+        await pool.run_transaction(notify)
+    assert len(attempts) == 1
 
 
 @pytest.mark.parametrize(("code", "expected"), [("40001", 3), ("23505", 1)])

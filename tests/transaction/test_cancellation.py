@@ -10,7 +10,7 @@ import pytest
 import trio
 import trio.testing
 
-from trio_pgpool import CommitUnknown, ConnectionLost, is_retryable, open_pool
+from trio_pgpool import CommitUnknown, ConnectionLost, open_pool
 
 from ..support import (
     COMMIT,
@@ -178,30 +178,23 @@ async def test_cancelled_during_a_commit_that_fails_raises_its_error(pool, proxy
             await pool.execute("insert into once values (1), (1)")
 
 
-async def test_cancelled_during_a_commit_that_is_never_answered_is_unknown(proxy, admin):
+async def test_cancelled_during_a_commit_on_a_dead_network_is_unknown(proxy, admin):
     async with open_pool(proxy.dsn, size=1, grace=0.3) as pool:
         commit = proxy.hold_reply(COMMIT)
         with pytest.raises(CommitUnknown):
-            async with cancelled_at(commit.reached):
+            async with cancelled_at(commit.reached, then=proxy.freeze):
                 await pool.execute(INSERT)
+        proxy.thaw()
         assert await stored(pool) == [1]
 
 
-async def test_a_lost_commit_reply_is_unknown_and_not_retryable(pool, proxy):
-    proxy.lose_reply(COMMIT)
-    with pytest.raises(CommitUnknown) as caught:
-        await pool.execute(INSERT)
-    assert not is_retryable(caught.value)
-    assert await stored(pool) == [1]
-
-
-async def test_a_fatal_in_answer_to_commit_is_unknown(pool, admin):
+async def test_a_fatal_in_answer_to_commit_is_settled(pool, admin):
     async def kill_it():
         await waiting_for(admin)
         await kill_sessions(admin)
 
     await pool.execute(SLOW_COMMIT)
-    with pytest.raises(CommitUnknown) as caught:
+    with pytest.raises(ConnectionLost, match="rolled it back") as caught:
         async with meanwhile(kill_it):
             await pool.execute(INSERT)
     assert isinstance(caught.value.__cause__, asyncpg.PostgresError)

@@ -60,8 +60,11 @@ async def test_any_other_block_waits(other, dsn, proxy, sql, options):
             await block(pool, sql, **options)
         await all_idle(pool)
         proxy.lose_reply(COMMIT)
-        with pytest.raises(CommitUnknown):
+        try:
             await block(pool, sql, **options)
+        except CommitUnknown:  # it had no transaction id
+            return
+        assert pool.statistics().commits_settled == 1
 
 
 async def test_a_block_that_is_serializable_by_default_waits(pg_proxy):

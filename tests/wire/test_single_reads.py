@@ -4,7 +4,7 @@ import asyncpg
 import pytest
 import trio
 
-from trio_pgpool import CommitUnknown, ConnectionLost, Statement, open_listener, open_pool
+from trio_pgpool import Statement, open_listener, open_pool
 
 from ..support import all_idle, cancelled_at, quiet, stored, waiting_for
 
@@ -125,15 +125,6 @@ async def test_a_cancelled_read_that_has_just_begun_to_notify(proxy, pg_dsn, adm
         await cancelled_in_flight(proxy, admin, lambda n: pool.fetchval("select f($1)", n))
         await pool.fetchval("select f($1)", 8)
         assert (await news.receive()).payload == "8"
-
-
-async def test_a_read_whose_reply_is_lost_is_no_unknown_commit(pool, proxy):
-    await pool.fetchval("select $1::int", 1)
-    await all_idle(pool)
-    proxy.lose_reply(b"\0\0\0\x04\0\0\0\x07")
-    with pytest.raises(ConnectionLost) as caught:
-        await pool.fetchval("select $1::int", 7)
-    assert not isinstance(caught.value, CommitUnknown)
 
 
 async def test_a_read_leaves_no_tenant_behind_however_it_ends(pool, admin):

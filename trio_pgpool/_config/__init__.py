@@ -10,6 +10,7 @@ from .begin import (
     check_settings,
 )
 from .dsn import Host, Keepalive, Target, is_text, parse_dsn, replace_dsn
+from .fence import Fence, HeldLock
 from .options import (
     Endpoint,
     Json,

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from uuid import UUID
 
 from .dsn import is_text
+from .fence import HeldLock, check_fence
 from .search_path import SchemaList, refuse_folded_names
 from .virtual_session import VirtualSession
 
@@ -39,6 +40,7 @@ class TransactionOptions(TypedDict, total=False):
     deferrable: bool
     replica: bool
     after: str | None
+    fence: HeldLock | None
     queue_key: Hashable
     timeout: None
 
@@ -49,7 +51,10 @@ _OPTIONS = TransactionOptions.__optional_keys__
 class BeginOptions:
     """Checked options of one transaction, on top of the pool's settings."""
 
-    __slots__ = ("after", "begin", "queue_key", "read_only", "replica", "settings", "virtual")
+    __slots__ = (
+        *("after", "begin", "fence", "queue_key"),
+        *("read_only", "replica", "settings", "virtual"),
+    )
 
     def __init__(
         self,
@@ -64,6 +69,7 @@ class BeginOptions:
         deferrable: bool = False,
         replica: bool = False,
         after: str | None = None,
+        fence: HeldLock | None = None,
         queue_key: Hashable = None,
         timeout: None = None,
     ) -> None:
@@ -81,6 +87,7 @@ class BeginOptions:
         if after is not None and not isinstance(after, str):
             raise TypeError(f"after must be a str from pool.position(), not {type(after).__name__}")
         self.after = after
+        self.fence = None if fence is None else check_fence(fence, replica=replica)
         self.replica = replica
         self.read_only = read_only or replica
         self.begin = "BEGIN"

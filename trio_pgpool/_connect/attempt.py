@@ -171,7 +171,9 @@ class Attempt:
             tracked, settings = split_settings(asked, session)
             await check_presets(session, [*tracked, *settings])
         statements, probe = await join_database(session, self._databases, pooled=pooled)
-        state = LoginState(probe, server.has_role, shared, tracked, settings)
+        state = LoginState(
+            probe, server.has_role, shared, tracked, settings, server.has_wal_functions
+        )
         if pooled:
             route = proxy.route(state)
         else:

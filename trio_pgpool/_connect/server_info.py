@@ -196,9 +196,7 @@ def _server_info(values: list[str], proxy: Proxy) -> ServerInfo:
     )
 
 
-async def end_stray_session(
-    session: Session, stray: ServerInfo, *, may_commit: bool = True
-) -> None:
+async def end_stray_session(session: Session, stray: ServerInfo, *, may_commit: bool) -> None:
     """End an earlier session of ours that the server may not know to be dead, and its locks."""
     values = stray.pid, stray.read_at, stray.server_started_at, str(may_commit)
     with contextlib.suppress(asyncpg.PostgresError):  # not every role may look or signal

@@ -10,6 +10,7 @@ from .. import _session
 from .._backoff import delays
 from .._config import (
     BeginOptions,
+    HeldLock,
     Isolation,
     Settings,
     TransactionOptions,
@@ -83,14 +84,16 @@ class Pool:
         deferrable: bool = False,
         replica: bool = False,
         after: str | None = None,
+        fence: HeldLock | None = None,
         queue_key: Hashable = None,
         timeout: None = None,
     ) -> Transaction:
         """A transaction, for ``async with``. Entry waits for a connection.
 
-        If the block exits normally, it has committed. If it raises or is cancelled, it has not.
-        A cancellation after COMMIT was sent waits up to ``grace`` for the outcome: then the block
-        exits normally, or raises the commit's error or :exc:`CommitUnknown`.
+        If the block exits normally, it has committed. If it raises or is cancelled, it has not,
+        unless the error is :exc:`CommitUnknown`. When the answer to COMMIT is lost, the pool asks
+        the server what became of it. That takes up to ``grace``, which a cancellation after COMMIT
+        was sent waits for too.
 
         Args:
             settings: Values for this transaction alone, by name: each a ``str``, ``int``,
@@ -105,6 +108,8 @@ class Pool:
                 ``max_lag``.
             after: A token from :meth:`position`. A replica serves only if it has reached that
                 position, and else the primary does. A bad or foreign token means the primary.
+            fence: What :func:`open_lock` gave. Commit only if no later holder of that lock has
+                entered, and else raise :exc:`LockLost`.
             queue_key: Whose turn this is when connections are short: a free one goes to the key
                 that holds the fewest. By default, ``settings`` and ``role`` together.
             timeout: Only ``None``, for code written for asyncpg. Use a cancel scope.
@@ -119,6 +124,7 @@ class Pool:
             deferrable=deferrable,
             replica=replica,
             after=after,
+            fence=fence,
             queue_key=queue_key,
             timeout=timeout,
         )

@@ -8,6 +8,8 @@ from .proxies import NO_PROXY, PGBOUNCER, PGPOOL, PGPOOL_RAW, UNKNOWN, Proxy, re
 from .route import (
     BEGIN_READ_COMMITTED,
     GUARD_SAVEPOINT,
+    LOCK_IS_ELSEWHERE,
+    LOCK_WAS_LOST,
     NEW_SCHEMA,
     ROUTINES_CHANGED,
     WROTE,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import asyncpg
 
-from .._config import BeginOptions, SchemaList
+from .._config import BeginOptions, Fence, SchemaList
 from .._protocol import NO_COMMANDS, Commands, OwnStep, commands, messages
 from .._sql import SqlTraits, quote_name, quote_text
 from .settings import SET_LOCAL, SET_SESSION, in_order, set_commands
@@ -51,14 +51,25 @@ _TRANSACTION_ID = f"SELECT pg_catalog.pg_current_xact_id_if_assigned(), {{}} WHE
 _IN_THE_WAL = """pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_postmaster_start_time(),
     pg_catalog.pg_last_wal_replay_lsn()"""
 
+# Goes in front of a fenced transaction's COMMIT, which rolls back if this has failed. Its values
+# are the lock's database, gate and term, which `_lock.py` explains.
+LOCK_WAS_LOST = "trio_pgpool: the lock that fences this transaction was lost"
+LOCK_IS_ELSEWHERE = "trio_pgpool: the lock that fences this transaction is in another database"
+_FENCE = f"""SELECT WHERE (CASE
+    WHEN pg_catalog.current_database() <> $1::pg_catalog.name THEN '{LOCK_IS_ELSEWHERE}'
+    WHEN pg_catalog.pg_advisory_xact_lock_shared($2::pg_catalog.int8) IS NULL
+        OR pg_catalog.pg_try_advisory_xact_lock_shared($3::int, $4::int) THEN '{LOCK_WAS_LOST}'
+    END)::int IS NOT NULL"""
+_NEWS = (ROUTINES_CHANGED, WROTE, NEW_SCHEMA, LOCK_WAS_LOST, LOCK_IS_ELSEWHERE)
+
 GUARD_SAVEPOINT = "trio_pgpool_guard"
 _START_GUARD, _END_GUARD = f"SAVEPOINT {GUARD_SAVEPOINT}", f"RELEASE {GUARD_SAVEPOINT}"
 
 
 def news_in(error: BaseException | None) -> str | None:
-    """Which of the three texts above made a reset fail, if one did."""
+    """Which of the texts above made a command of ours fail, if one did."""
     text = error.args[0] if isinstance(error, asyncpg.InvalidTextRepresentationError) else ""
-    return next((news for news in (ROUTINES_CHANGED, WROTE, NEW_SCHEMA) if news in text), None)
+    return next((news for news in _NEWS if news in text), None)
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,7 @@ class Route:
         in_the_wal = _IN_THE_WAL if login.has_wal_functions else "NULL, NULL, NULL"
         transaction_id = self.on_primary(_TRANSACTION_ID.format(in_the_wal))
         prepared = [
-            transaction_id,
+            *(transaction_id, self.on_primary(_FENCE)),
             *("BEGIN", SET_LOCAL, SET_SESSION, _REQUIRE_SCHEMA, _COMMIT_MATTERS),
             *(_START_GUARD, _END_GUARD, BEGIN_READ_COMMITTED, "COMMIT"),
             *self._reset_statements(self._unlock, self._unlock_after_read),
@@ -112,11 +123,8 @@ class Route:
         self._set_config_reply = self._command(SET_LOCAL, "", "").reply
         self.discard_plans = self._commands(self._adapted(["DISCARD PLANS"]))
         self.commit_matters = self._command(_COMMIT_MATTERS) + commands.SYNC_OPEN
-        # In binary, so that no setting of the transaction's changes how the time is written.
-        name = self._names.get(transaction_id, "")
-        parse = NO_COMMANDS if name else commands.parse(transaction_id)
-        self.id_question = parse.request + messages.bind_for_binary_rows(name)
-        self.id_step = OwnStep(parse.reply + messages.BIND_COMPLETE)
+        self.id_question = _id_question(transaction_id, self._names.get(transaction_id, ""))
+        self.unprepared_id_question = _id_question(transaction_id, "")
         self.start_guard = self._command(_START_GUARD)
         # In a portal of its own, since the guarded statement is waiting in the unnamed one.
         self.end_guard = commands.command(
@@ -181,6 +189,12 @@ class Route:
         return NO_COMMANDS
 
     # Its end.
+
+    def fence(self, fence: Fence, *, by_name: bool) -> Commands:
+        """With a Sync of its own, so that the COMMIT and the reset behind it run in any case."""
+        run = self._command if by_name else commands.command
+        numbers = map(str, (fence.gate, *fence.term))
+        return run(self.on_primary(_FENCE), fence.database, *numbers) + commands.SYNC_OPEN
 
     def ending(self, verb: str, *, full: bool) -> Commands:
         """COMMIT or ROLLBACK, and its Sync. `full` tells that a full reset follows."""
@@ -272,6 +286,13 @@ class Route:
         return commands.join(
             run(sql, schema) if _HAS_SCHEMA in sql else run(sql) for sql in statements
         )
+
+
+def _id_question(sql: str, name: str) -> tuple[bytes, OwnStep]:
+    """Its row is binary, so that no setting of the transaction's changes how a time is written."""
+    parse = NO_COMMANDS if name else commands.parse(sql)
+    request = parse.request + messages.bind_for_binary_rows(name)
+    return request, OwnStep(parse.reply + messages.BIND_COMPLETE)
 
 
 def schema_to_watch(name: str) -> str:

@@ -12,10 +12,11 @@ from .._routes import BEGIN_READ_COMMITTED
 from .._sql import SqlTraits
 from .admission import refuse_parameters, refuse_streams, traits_of
 from .describe import describe
-from .ending import check_answered, collecting_answers, leftover_questions, needs_full_reset
+from .ending import collecting_answers, is_in_doubt, leftover_questions, needs_full_reset
 from .execution import Execution
 from .script import send_alone
 from .session import Session
+from .transaction_id import unknown_outcome
 
 
 async def autocommit(
@@ -91,12 +92,14 @@ class _Autocommit(Execution):
             full=needs_full_reset(session),
         )
         session.expect_migration()
-        session.send("end", flight, begin, Flight.of(reset, is_silent=True))
+        session.send("execute and end", flight, begin, Flight.of(reset, is_silent=True))
         await flight.wait()
         if questions:
             await begin.wait()
         session.report_migration()
-        check_answered(session, flight, "the statement")
+        if is_in_doubt(session, flight):
+            why = "autocommit=True leaves no transaction id to ask about"
+            raise unknown_outcome("the statement", session.error(), why)
         if flight.error:
             error: asyncpg.PostgresError = messages.read_error(flight.error, self._sql)
             raise (

@@ -1,70 +1,97 @@
 """How a session's transaction ends, and how the session becomes clean again."""
 
+from math import inf
 from time import monotonic
 
 import asyncpg
 import trio
 
-from .._errors import CommitUnknown, TransactionAborted, describe
+from .._errors import TransactionAborted, describe
 from .._protocol import UNKNOWN_REPLY, Commands, Flight, messages
 from .._sql import Effect
+from .fence import fence_error
 from .script import undo_savepoint
 from .session import Session
+from .transaction_id import TransactionId, UnansweredCommit, unknown_outcome
 
 _UNKNOWN_OUTCOME = (asyncpg.PostgresConnectionError, asyncpg.StatementCompletionUnknownError)
 _COMMITTED = messages.command_complete("COMMIT")
+_WITHOUT_ID = (
+    "there is no transaction id to ask about, as when no row has changed, but NOTIFY and foreign "
+    "tables need none"
+)
 
 
-async def commit(session: Session, grace: float) -> None:
-    """Raises unless the transaction is known to have committed, or to have had nothing to commit.
+async def commit(session: Session, grace: float) -> UnansweredCommit | None:
+    """Gives None if the transaction has committed, or had nothing to commit.
 
-    It does not wait for the reset.
+    If the answer is lost and the server can be asked, it gives what to ask about. Otherwise it
+    raises. It does not wait for the reset.
     """
+    current = session.current
     if monotonic() > session.stream.fresh_until:
         session.poll()  # if it died while the block ran, that is no unknown commit
+    if session.has_only_read and current.is_single_call and session.state == "broken":
+        return None  # the call has its rows, and repeating it would gain nothing
     session.check_usable()
-    flight = _end(session, "COMMIT")
+    *checks, flight = _end(session, "COMMIT")
     if session.has_only_read:
-        return session.check_usable()
+        session.check_usable()
+        return None
+    deadline = inf
     try:
         await flight.wait()
     except trio.Cancelled:
         # Too late to cancel, and the caller must learn the outcome. The cancellation stands,
-        # and is raised at the caller's next checkpoint.
-        with trio.move_on_after(grace, shield=True):
+        # and is raised at the caller's next checkpoint. Half the time is kept for asking.
+        deadline = trio.current_time() + grace
+        with trio.move_on_after(grace / 2 if current.id_row else grace, shield=True):
             await flight.wait()
-    session.report_migration()
+    # This comes first, since Pgpool-II can answer COMMIT as usual in a transaction that has failed.
+    if checks and checks[0].error:
+        assert current.options.fence is not None
+        raise fence_error(checks[0], current.options.fence)
     if flight.status and flight.details is None:
+        session.report_migration()
         return None
+    if not (flight.status or _COMMITTED in flight.walked.tags) and current.id_row:
+        session.hang_up("no answer came in time (grace)")
+        return UnansweredCommit(
+            TransactionId.read(current.id_row),
+            current.options.settings.get("synchronous_commit", ""),
+            min(deadline, trio.current_time() + grace),
+            session.error(),
+        )
+    session.report_migration()
     if _COMMITTED in flight.walked.tags:
-        if (leftovers := session.current.leftovers) is not None:
-            leftovers.refuse_useless_lock()
+        if current.leftovers is not None:
+            current.leftovers.refuse_useless_lock()
         return None
-    try:
-        check_answered(session, flight, "COMMIT")
-    except CommitUnknown as unknown:
-        if session.current.options.read_only and not session.current.access_changed:
-            raise session.error() from unknown.__cause__
-        raise
+    if is_in_doubt(session, flight):
+        if current.options.read_only and not current.access_changed:
+            raise session.error()
+        why = "the server itself is unsure" if flight.status else _WITHOUT_ID
+        raise unknown_outcome("COMMIT", session.error(), why)
     session.check(flight, "COMMIT")
     raise TransactionAborted("the transaction had failed, so the server rolled it back")
 
 
-def check_answered(session: Session, flight: Flight, what: str) -> None:
+def is_in_doubt(session: Session, flight: Flight) -> bool:
+    """For a flight that may have committed. If it is in doubt, the session is given up."""
     error = messages.read_error(flight.error) if flight.error else None
     if isinstance(error, _UNKNOWN_OUTCOME):
         session.abort(describe(error), error)
     elif flight.status:
-        return
-    session.hang_up("no answer came within grace")
-    raise CommitUnknown(
-        f"{what} was sent, but {session.error()}. It may or may not have taken effect: "
-        "look before you repeat the work"
-    ) from error or session.error().__cause__
+        return False
+    session.hang_up("no answer came in time (grace)")
+    return True
 
 
-def _end(session: Session, verb: str) -> Flight:
-    """One write: given a gap before the reset, a pooler could lend the session as it is."""
+def _end(session: Session, verb: str) -> tuple[Flight, ...]:
+    """One write: given a gap before the reset, a pooler could lend the session as it is.
+
+    Gives the fence's flight, if there is one, and then that of the verb.
+    """
     route, statements, current = session.route, session.statements, session.current
     committed, full = verb == "COMMIT", False
     if current.effects or statements.reset_discards_plans:
@@ -82,7 +109,12 @@ def _end(session: Session, verb: str) -> Flight:
         collecting_answers(session, outcome, committed=committed)
     else:
         outcome = Flight.of(ending)
-    return session.send("end", outcome, Flight.of(reset, is_silent=True))
+    flights: tuple[Flight, ...] = (outcome,)
+    if committed and current.options.fence is not None:
+        check = route.fence(current.options.fence, by_name=not current.effects)
+        flights = Flight.of(check), outcome
+    session.send("end", *flights, Flight.of(reset, is_silent=True))
+    return flights
 
 
 def needs_full_reset(session: Session) -> bool:

@@ -30,9 +30,9 @@ _STATUS_EVENTS: dict[int, Event] = {
     messages.IN_TRANSACTION: "in transaction",
     messages.FAILED: "in failed transaction",
 }
-_MAY_WRITE = frozenset({"execute", "start copy"})
+_MAY_WRITE = frozenset({"execute", "execute and end", "start copy"})
 _RUN_SQL = _MAY_WRITE | {"read", "read and test", "read and end"}
-_END = frozenset({"end", "read and end"})
+_END = frozenset({"end", "execute and end", "read and end"})
 _SHAPE_DESCRIPTIONS = ("TimeZone", "DateStyle", "client_encoding")
 _TELL_READ_ONLY = ("default_transaction_read_only", "in_hot_standby")
 
@@ -60,7 +60,7 @@ class Session(Listener):
         # Of the current transaction:
         self.has_begun = False  # its first flight is sent
         self.has_ended = False  # its COMMIT, ROLLBACK or autocommit statement is sent
-        self.executions = 0  # the flights so far that a rollback would undo
+        self.executions = 0  # the flights so far that have run the user's SQL
         self.writes = 0  # those of them that may have written
         self.has_only_read = True  # it is proven that COMMIT would store nothing, and cannot fail
         self.scope: Hashable = ()  # all that a statement's description depends on, but for its SQL
@@ -234,7 +234,7 @@ class Session(Listener):
         self.current = current = CurrentTransaction(options, is_single_call=is_single_call)
         self.has_begun = self.has_ended = False
         self.executions = self.writes = 0
-        self.has_only_read, self._notices = True, notices
+        self.has_only_read, self._notices = options.fence is None, notices
         self.scope = self._scope_with_settings() if current.context else self._plain_scope
         self.statements.begin(options.settings, current.context)
 

@@ -22,7 +22,8 @@ Event: TypeAlias = Literal[
     "copy data",
     "stop copy",
     "read and end",  # a whole transaction that stores nothing, with its reset
-    "end",  # COMMIT, ROLLBACK or an autocommit statement, with the reset behind it
+    "execute and end",  # an autocommit statement, with the reset behind it
+    "end",  # COMMIT or ROLLBACK, likewise
     "idle",
     "in transaction",
     "in failed transaction",
@@ -41,6 +42,7 @@ _WORK: dict[Event, State] = {
     "read": "open",
     "read and test": "open",
     "start copy": "copying",
+    "execute and end": "ending",
     "end": "ending",
 }
 
@@ -62,7 +64,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     # The server takes nothing but COPY's data, and its end.
     "copying": {**_ANSWERS, "copy data": "copying", "stop copy": "open"},
     # No transaction is open, yet the session is not reset. SQL would run without its settings.
-    "over": {**_ANSWERS, "end": "ending"},
+    "over": {**_ANSWERS, "execute and end": "ending", "end": "ending"},
     # If anything in that flight fails, the rest is skipped, and the transaction stays open.
     "reading": {**_ANSWERS, "idle": "clean"},
     # The reset is on its way. If a cancel request hits it, it is sent again.

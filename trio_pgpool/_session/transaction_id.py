@@ -13,6 +13,7 @@ from .._protocol import NO_COMMANDS, Commands, Flight, Step, commands, messages
 from .session import Session
 
 _SECONDS_TO_2000 = 946_684_800  # from which PostgreSQL counts a timestamp's microseconds
+_ASSIGN_ID = "SELECT pg_catalog.pg_current_xact_id()"
 
 
 class TransactionId(NamedTuple):
@@ -65,9 +66,11 @@ def flight_of_writes(
     session: Session, before: Commands, request: bytes, steps: Sequence[Step]
 ) -> Flight:
     """These steps, and then the question if it is needed. Pass it to `take_id` once answered."""
-    if session.current.needs_id:
-        request += session.route.id_question
-        steps = [*steps, session.route.id_step]
+    current, route = session.current, session.route
+    if current.needs_id:
+        # SQL with lasting effects may have dropped our prepared statements, as DEALLOCATE ALL does.
+        question, step = route.unprepared_id_question if current.effects else route.id_question
+        request, steps = request + question, [*steps, step]
     request = before.request + request + messages.SYNC
     return Flight(request, before, steps, commands.SYNC_OPEN.reply, interruptible=True)
 
@@ -80,6 +83,15 @@ def question_alone(session: Session) -> list[Flight]:
 def take_id(session: Session, flight: Flight) -> None:
     if rows := flight.take_own_result():
         session.current.note_id(rows[0])
+
+
+async def require_id(session: Session) -> None:
+    """Have the server assign an id if the writes so far have changed no row, in a round trip."""
+    if session.current.needs_id:
+        request = messages.command(session.route.on_primary(_ASSIGN_ID))
+        step = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
+        flight = flight_of_writes(session, session.take_preamble(), request, [step])
+        take_id(session, await session.ask("prepare", flight))
 
 
 async def finish_writing(

@@ -8,7 +8,7 @@ from typing import Protocol
 import trio
 from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
-from .._session import Session
+from .._session import Session, UnansweredCommit
 from .._wake import NOTHING
 from .server_state import ServerState
 from .wait_queue import Waiter, WaitQueue
@@ -21,6 +21,7 @@ class Lender(Protocol):
 
     def take_back(self, checkout: Checkout) -> None: ...
     def wake(self) -> None: ...
+    async def settle(self, commit: UnansweredCommit) -> None: ...
 
 
 class Queued(Protocol):

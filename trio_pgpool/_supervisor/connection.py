@@ -14,11 +14,13 @@ from .._config import Endpoint, Limits
 from .._connect import Login, ServerInfo, end_stray_session, log_in, read_server_info
 from .._errors import PoolClosed, describe
 from .._log import logger
-from .._session import Session, look_at_catalog
-from .._transport import Poller
+from .._session import Session, UnansweredCommit, look_at_catalog
+from .._transport import Address, Poller
 from .lag import Freshness
+from .lost_commits import LostCommit
 from .member import Member
 from .server_state import ServerState
+from .verdict import Origin
 
 
 @dataclass
@@ -28,6 +30,8 @@ class LoginHooks:
 
 
 class Connection:
+    _last_login: tuple[ServerInfo, Address]  # it outlasts the session, for a lost COMMIT
+
     def __init__(
         self, name: str, server: ServerState, limits: Limits, poller: Poller, hooks: LoginHooks
     ) -> None:
@@ -40,6 +44,8 @@ class Connection:
         self._hooks = hooks
         self._member: Member | None = None
         self._stray: ServerInfo | None = None  # an earlier session, which may live on
+        self._stray_may_commit = False
+        self._lost_commit: LostCommit | None = None
         self._close_by = math.inf
         self._closing = trio.CancelScope()
 
@@ -49,6 +55,7 @@ class Connection:
         started = trio.current_time()
         login, term = await self._log_in()
         self._member = server.primary.join(login, term)
+        self._last_login = login.server, login.place
         self.freshness = server.lag and server.lag.freshness_of(login.server)
         login.session.report_waits(server.failover.note_wait)
         if generation != server.generation:
@@ -75,7 +82,7 @@ class Connection:
 
     async def _finish(self, session: Session) -> None:
         if self._stray is not None:
-            await end_stray_session(session, self._stray)
+            await end_stray_session(session, self._stray, may_commit=self._stray_may_commit)
             self._stray = None
         if self._hooks.last_step is not None:
             await self._hooks.last_step(session)
@@ -100,6 +107,24 @@ class Connection:
         assert self._member is not None
         with _pinging(self._member.login.session, self._limits.grace):
             await self._server.errands.waiting.pop(0)(self._member)
+
+    async def settle(self, commit: UnansweredCommit) -> None:
+        """In the transaction's task, before the next login is through."""
+        self._lost_commit = lost = LostCommit(commit, Origin(commit.transaction, *self._last_login))
+        try:
+            await self._server.lost_commits.settle(lost)
+        finally:
+            if self._lost_commit is lost:  # another connection may have asked in our place
+                self._lost_commit = None
+
+    @property
+    def has_lost_commit(self) -> bool:
+        return self._lost_commit is not None
+
+    async def ask_about_lost_commit(self) -> None:
+        assert self._member is not None and self._lost_commit is not None
+        with _pinging(self._member.login.session, self._limits.grace):
+            await self._server.lost_commits.ask_about(self._lost_commit, self._member)
 
     async def check_lag(self) -> None:
         member, lag, freshness = self._member, self._server.lag, self.freshness
@@ -146,7 +171,7 @@ class Connection:
         with trio.CancelScope(deadline=deadline, shield=True) as self._closing:
             ended = await login.session.aclose()
         if not (ended or login.server.behind_pooler):
-            self._stray = login.server
+            self._stray, self._stray_may_commit = login.server, login.session.has_ended
         logger.debug("%s: closed", self._name)
 
 

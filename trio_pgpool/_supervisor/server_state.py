@@ -15,6 +15,7 @@ from .._transport import Poller
 from .errands import Errands
 from .failover import FailoverMonitor
 from .lag import LagCheck
+from .lost_commits import LostCommits
 from .member import ServerContext, StartTask
 from .positions import PositionReader
 from .primary import Primary
@@ -39,6 +40,7 @@ class ServerState:
         self.writable_search = WritableSearch(context, self.primary)
         self.failover = FailoverMonitor(context, self.primary, self.errands)
         self.positions = PositionReader(context, self.primary, self.errands)
+        self.lost_commits = LostCommits(self.primary, self.errands, self.wake_workers)
         self.lag = None if endpoint.max_lag is None else LagCheck(context, endpoint.max_lag)
         self.databases = Databases(self, limits.grace, are_watched=runs_transactions)
         self.checking_types = trio.Lock()

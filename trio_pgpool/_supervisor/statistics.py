@@ -30,6 +30,8 @@ class _Counts:
     """Total of the logins that failed."""
     connections_lost: int
     """Total of the connections that died, or had to be given up."""
+    commits_settled: int
+    """Total of the COMMITs whose answer was lost, and whose outcome the server then told."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,4 +93,5 @@ def _server_statistics(
         logins=server.logins,
         failed_logins=server.failed_logins,
         connections_lost=server.connections_lost,
+        commits_settled=server.lost_commits.settled,
     )

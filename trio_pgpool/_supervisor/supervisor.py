@@ -198,7 +198,7 @@ class Supervisor:
                     with trio.move_on_after(grace, shield=True):
                         if finish_work is not None:
                             await finish_work()
-                        await self.until(lambda: not any(w.checkout for w in self._workers))
+                        await self.until(self._has_no_transactions)
                 except KeyboardInterrupt as error:
                     grace = self._grace_after(error)
                     raise
@@ -215,6 +215,10 @@ class Supervisor:
             finally:
                 failure.__context__ = context
                 del failure, context
+
+    def _has_no_transactions(self) -> bool:
+        is_settling = any(server.lost_commits.pending for server in self._servers)
+        return not (is_settling or any(worker.checkout for worker in self._workers))
 
     def start_task(self, work: Callable[[], Awaitable[object]], name: str) -> None:
         """Run work that outlives a cancellation of the block, and ends when the supervisor does."""
@@ -260,6 +264,8 @@ class Supervisor:
             names = ", ".join(repr(checkout.task.name) for checkout in held)
             logger.warning("closing: ended the unfinished transactions of %s", names)
         self.dispatcher.close(background_too=True)
+        for server in self._servers:
+            server.lost_commits.close()
         for worker in self._workers:
             worker.stop(trio.current_time() + within)
         self._scope.cancel()

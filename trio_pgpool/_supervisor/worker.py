@@ -14,7 +14,7 @@ import trio
 from .._backoff import delays
 from .._config import Limits
 from .._errors import ConnectError, PoolClosed, PoolError
-from .._session import Session, clean_up, recover
+from .._session import Session, UnansweredCommit, clean_up, recover
 from .channel import RequestChannel
 from .checkout import Checkout
 from .connection import Connection
@@ -116,6 +116,10 @@ class Worker:
         """See to what is due, offer the session, and sleep until more may be due."""
         session, connection, queue = self.session, self._connection, self.channel.queue
         self.channel.parked.pop(self, None)
+        if connection.has_lost_commit:
+            await self._ping(connection.ask_about_lost_commit)
+            if session.state == "clean":  # it has served, so the back-off starts afresh
+                self._steady_at = -inf
         if not queue.waiters and self._now() >= self._ping_at:
             await self._ping(connection.ping)
             self._pinged_at = self._now()
@@ -301,6 +305,10 @@ class Worker:
             # Its key's waiters may now be served elsewhere, or the pool may be waiting to close.
             if self._limits.max_per_key or self._dispatcher.closing:
                 self._on_change()
+
+    async def settle(self, commit: UnansweredCommit) -> None:
+        """For the transaction whose session has just broken. Returns if it has committed."""
+        await self._connection.settle(commit)
 
     def wake(self) -> None:
         """It is lent to nobody until its task has run."""

@@ -38,6 +38,7 @@ class TransactionState:
     checkout: Checkout
     joined: VirtualSession | None = None  # see `JoinedState`
     _names = 0
+    _has_begun_again = False
 
     def __init__(
         self,
@@ -123,13 +124,34 @@ class TransactionState:
             has_run = session.executions != executions
             self._note_call(session, writes, joined, has_run=has_run)
             await self._failed(error, has_run=has_run)
-            raise
+            if not self._may_begin_again(error, method, sets):
+                raise
+            self.busy = False
+            await self._begin_again(error)
+        else:
+            self.abort_cause = None  # if there was one, this call was a ROLLBACK TO
+            if not self.is_single_call:
+                self._note_call(session, writes, joined, has_run=True)
+            return result
         finally:
             self.busy = False
-        self.abort_cause = None  # if there was one, this call was a ROLLBACK TO
-        if not self.is_single_call:
-            self._note_call(session, writes, joined, has_run=True)
-        return result
+        return await self.run(method, sql, step, *args, sets=sets)
+
+    def _may_begin_again(self, error: BaseException, method: str, sets: int | None) -> bool:
+        """A single call whose link is cut is made once more, if it has sent nothing but reads."""
+        if not self.is_single_call or self._has_begun_again or self.checkout.session.writes:
+            return False
+        if method in ("executemany", "fetchmany") and sets is None:  # its iterator is used up
+            return False
+        # A session that the server has ended, as an administrator may, is no cut link.
+        cause = error.__cause__
+        is_cut = isinstance(cause, asyncpg.PostgresConnectionError | OSError | None)
+        return isinstance(error, ConnectionLost) and is_cut
+
+    async def _begin_again(self, error: BaseException) -> None:
+        await self.__aexit__(type(error), error, None)
+        self._entered, self._has_begun_again = False, True
+        await self.__aenter__()
 
     def execute(
         self,
@@ -231,6 +253,8 @@ class TransactionState:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Commit, or have the worker roll back if the block raised `error`."""
         checkout, session = self.checkout, self.checkout.session
+        if not self.is_open:  # it was to begin again, and got no connection
+            return
         self.is_open = False
         raised = error
         try:
@@ -250,10 +274,13 @@ class TransactionState:
                     )
                 if checkout.needs_cleanup:
                     await checkout.cleaned_up()
-                if session.has_begun:
-                    await commit(session, self._supervisor.limits.grace)
-                else:
+                if not session.has_begun:
                     await checkpoint()
+                elif unanswered := await commit(session, self._supervisor.limits.grace):
+                    try:
+                        await checkout.worker.settle(unanswered)
+                    finally:
+                        session.report_migration()
         except BaseException as problem:
             raised = problem
             raise

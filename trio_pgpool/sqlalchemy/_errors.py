@@ -25,6 +25,9 @@ class ConnectionLost(exc.OperationalError, trio_pgpool.ConnectionLost): ...
 class CommitUnknown(exc.OperationalError, trio_pgpool.CommitUnknown): ...
 
 
+class LockLost(exc.OperationalError, trio_pgpool.LockLost): ...
+
+
 class TransactionAborted(exc.InternalError, trio_pgpool.TransactionAborted): ...
 
 
@@ -40,6 +43,7 @@ _BOTH = {
         PoolClosed,
         ConnectionLost,
         CommitUnknown,
+        LockLost,
         TransactionAborted,
         ServerReadOnly,
     )
