@@ -16,6 +16,7 @@ OTHER_LIBRARIES_FIELDS = {
     "_request_cancel",
     "args",
     "check_hostname",
+    "custom_sleep_data",
     "deadline",
     "info",
     "password",

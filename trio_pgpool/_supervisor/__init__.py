@@ -1,6 +1,7 @@
 """The nursery, its workers, and the queue in which requests wait for them."""
 
 from .after import check_out_after
+from .caller import Agent, Caller, Site, act_for, call_site
 from .checkout import Checkout
 from .connection import LoginHooks
 from .dedicated import (
