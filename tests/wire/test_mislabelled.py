@@ -107,6 +107,7 @@ SWITCHES = {
     "set_config": lambda tx, name: tx.execute("select set_config('app.tenant', $1, true)", name),
     "a function": lambda tx, name: tx.execute("select enter($1)", name),
     "a script": lambda tx, name: tx.execute(f"set local app.tenant = '{name}'; select nested()"),
+    "a DO block": lambda tx, name: tx.execute(f"do $$ begin perform enter('{name}'); end $$"),
 }
 
 
@@ -134,6 +135,48 @@ async def test_a_block_may_change_its_tenant(trusting, pg_dsn, other, as_member,
             await check("b")
             await tx.execute("rollback to mine")
             await check("a")
+
+
+async def test_a_prepared_statement_may_change_the_tenant(trusting, pool, other):
+    await other(TENANT)
+    await pool.execute("create view for_a_look as select")
+    await all_idle(pool)
+    async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+        await other(MISLABEL)
+        await tx.execute("prepare switch as select enter('b')")
+        assert await tx.fetchval("select nested()") == "a"
+        await tx.execute("execute switch")
+        assert await tx.fetchval("select nested()") == "b"
+
+
+async def test_no_statement_of_a_block_uses_the_plans_of_an_earlier_one(trusting, dsn, other):
+    await other(f"""{TENANT} {MISLABEL};
+        create function as_b() returns text set app.tenant = 'b' return nested();
+        create table switches (entered text default enter('b'));
+        create function is_boss() returns bool immutable return current_user <> 'member';
+        create function report() returns text language plpgsql
+            as $$ begin return case when is_boss() then 'all' else 'own' end; end $$;
+        create function audit() returns text security definer return report();
+        create function highest() returns int immutable return (select max(id) from items);
+        create function highest_now() returns int language plpgsql
+            as $$ begin return highest(); end $$;
+        grant all on switches to member""")
+    steps = [
+        ("select as_b()", "b"),
+        ("select nested()", "a"),
+        ("insert into switches default values returning entered", "b"),
+        ("select nested()", "b"),
+        ("select audit()", "all"),
+        ("select report()", "own"),
+        ("select highest_now()", None),
+        ("insert into items select coalesce(max(id), 0) + 1 from items returning id", 1),
+        ("select highest_now()", 1),
+        ("delete from items", None),
+    ]
+    async with open_pool(dsn, size=1) as pool:
+        for _ in range(2):
+            async with pool.transaction(settings={"app.tenant": "a"}, role="member") as tx:
+                assert [(sql, await tx.fetchval(sql)) for sql, _ in steps] == steps
 
 
 async def test_a_batch_may_change_its_tenant(trusting, pool, proxy, other):
@@ -175,6 +218,8 @@ HELPERS = """
     create cast (int as label) with function to_label;
     create function tenant_id() returns int stable return current_setting('app.id')::int;
     create function unlabelled(n int) returns int language plpgsql as 'begin return n + 1; end';
+    create function owner(items) returns text stable return current_user;
+    create function note(int) returns text stable return current_user;
     create extension pg_trgm; create extension unaccent; create extension citext;
 """
 WRONG = {
@@ -191,6 +236,11 @@ WRONG = {
     "joined": "select note from unnest(array[1]) id join public.items using (id)",
     "listed": "select note from generate_series(1, 2) n, items",
     "shadowed": "with items as (select * from items) select note from items",
+    "out_of_scope": "select (with items as (select 1) table items), (select note from items)",
+    "keyword_table": "select note from rows",
+    "loop_table": "select note from loop",
+    "as_column": "select i.owner from unnest(null::items[]) i",
+    "overload": "select ts_rewrite('a', 'select note::tsquery, note::tsquery from items')",
     "shown": "show search_path",
     "quoted": 'select "tenant_id" ()',
 }
@@ -203,6 +253,7 @@ HONEST = {
     "rows": "select max(n) from unnest(array[1]) n, lateral (values (1), (2)) v where 1 in (n, 2)",
     "with": "with a as (select 1 n), b (n) as (select n from a) select a.n from a, b",
     "recursive": "with recursive r as (select 1 n union select n from r) select n from r",
+    "columns": "select t.user, t.note from rows from (unnest(array[1], array[2])) t",
     "words": "select 'current_user from items' -- now()",
     "unaccent": "select unaccent('unaccent', note)",
 }
@@ -228,6 +279,41 @@ async def test_exactly_the_mislabelled_functions_are_named(trusting, pg_dsn, oth
     named = caplog.text.partition("the current user: ")[2].partition(".")[0].split(", ")
     expected = [*WRONG, "dynamic", "standard"]
     assert named == sorted(f"wrong_{name}" for name in expected)
+
+
+SEEDS = """
+    create function seeds() returns int language plpgsql
+        as $$ begin perform setseed(0.5); return 1; end $$;
+    create function seeding() returns trigger language plpgsql
+        as $$ begin perform seeds(); return null; end $$;
+"""
+CASCADE = """
+    create table child (id int references items on delete cascade);
+    create trigger seeding after delete on child execute function seeding()
+"""
+
+
+@pytest.mark.parametrize(
+    ("objects", "sql"),
+    [
+        ("", "do $x$ begin perform seeds(); end $x$"),
+        ("", "do 'begin perform ''--'', seeds(); end'"),
+        ("", r"do language plpgsql E'begin perform \'--\',\nseeds(); end'"),
+        ("create table t (n int default seeds())", "insert into t default values"),
+        ("create table t (n int check (n = seeds()))", "insert into t values (1)"),
+        ("create domain d int default seeds(); create table t (n d)", "insert into t select"),
+        (CASCADE, "insert into items values (1); delete from items"),
+    ],
+)
+async def test_a_seed_that_is_set_indirectly_reaches_nobody(trusting, pg_dsn, other, objects, sql):
+    await other(SEEDS + objects)
+    numbers = set()
+    async with open_pool(pg_dsn, size=1) as pool:
+        for _ in range(2):
+            await all_idle(pool)
+            await pool.execute(sql)
+            numbers.add(await pool.fetchval("select random()"))
+    assert len(numbers) == 2
 
 
 @pytest.mark.parametrize("obstacle", ["none", "unreadable pg_proc", "a scan that fails"])

@@ -1,9 +1,11 @@
 """The caches of statements are bounded, on the client and on the server, yet hold many tenants."""
 
+import gc
+
 import pytest
 
 from trio_pgpool import Statement, open_pool
-from trio_pgpool._prepared import database
+from trio_pgpool._prepared import PreparedStatement, database
 
 from ..support import all_idle
 
@@ -47,6 +49,36 @@ async def test_long_statements_are_bounded_by_their_size(trusting, pg_dsn, monke
         assert await pool.fetchval(f"{PREPARED} where length(statement) > 10000") < 15
         (session,) = pool._supervisor._servers[0].primary.members
         assert len(session.statements.database.descriptions.values()) < 15
+
+
+@pytest.mark.parametrize(
+    ("first", "texts", "most"),
+    [
+        ("select", TEXTS * 2, 260),
+        ("create temporary table t ()", ["select 1"] * 20, 2),
+        ("select", ["select 1" + " " * 20_000] * 20, 2),
+    ],
+    ids=["evicted", "after DDL", "too long to keep"],
+)
+async def test_a_long_block_does_not_pile_up_its_statements(pg_dsn, first, texts, most):
+    def in_memory():
+        gc.collect()
+        return sum(type(one) is PreparedStatement for one in gc.get_objects())
+
+    before = in_memory()
+    async with open_pool(pg_dsn, size=1) as pool, pool.transaction() as tx:
+        await tx.execute(first)
+        for sql in texts:
+            await tx.fetchval(sql)
+        assert in_memory() - before <= most
+
+
+async def test_a_batch_keeps_only_the_last_notices_of_all_its_statements(pg_dsn):
+    noisy = "do $$ begin for n in 1..4000 loop raise notice '%', n; end loop; end $$"
+    async with open_pool(pg_dsn, size=1) as pool:
+        results = await pool.batch([Statement(noisy)] * 4)
+    assert [len(result.notices) for result in results] == [1, 2002, 4000, 4000]
+    assert [result.notices[-1].message for result in results] == ["4000"] * 4
 
 
 async def test_a_tenants_read_takes_one_trip_among_thousands_of_others(pg_proxy, other):

@@ -45,7 +45,8 @@ class Database:
         self.descriptions.put(key, described, 500 + len(sql) + sum(map(len, described.answers)))
 
     def add_traits(self, key: Hashable, sql: str, traits: SqlTraits) -> None:
-        self.traits.put(key, traits, 1500 + len(sql) + 100 * len(traits.names))
+        names = len(traits.names) + len(traits.names_in_code)
+        self.traits.put(key, traits, 1500 + len(sql) + 100 * names)
 
     def forget(self) -> None:
         """A description or a type has turned out stale, so others may be too."""

@@ -66,7 +66,8 @@ CHECKSUM = f"""
 
 # That checksum, and the routines themselves unless it is $1. Those that are alike in several
 # schemas come as one row. An aggregate, an operator, a cast and a routine's default arguments each
-# come as a routine that makes the same calls.
+# come as a routine that makes the same calls. So does `.name`, for a function of a row, which SQL
+# may call as if it were a column.
 ROUTINES = f"""
     WITH checksum AS MATERIALIZED ({CHECKSUM}),
     routines (oid, name, kind, language, volatility, in_extension, path, body) AS (
@@ -95,6 +96,9 @@ ROUTINES = f"""
             UNION ALL SELECT 0, oprname, 'operator', oprcode FROM pg_operator WHERE {_ADDED}
             UNION ALL SELECT 0, '::' || (SELECT typname FROM pg_type WHERE oid = casttarget),
                 'operator', castfunc FROM pg_cast WHERE {_ADDED}
+            UNION ALL SELECT 0, '.' || proname, 'function', oid FROM pg_proc
+            WHERE {_ADDED} AND pronargs - pronargdefaults <= 1
+                AND (SELECT typtype FROM pg_type WHERE oid = proargtypes[0]) IN ('c', 'p')
         ) callers (oid, name, kind, called) JOIN pg_proc p ON p.oid = called
         -- The label of a C function misleads here. PostGIS leaves those of its aggregates VOLATILE,
         -- and pg_trgm's STABLE % would be taken for the integers' %, which has the same symbol.
@@ -160,10 +164,13 @@ DEPENDENTS = f"""
     UNION ALL SELECT DISTINCT 'domain', '', (SELECT proname FROM pg_proc WHERE oid = function)
     FROM callers WHERE class = 'pg_constraint'::regclass
         AND (SELECT contypid FROM pg_constraint WHERE oid = id) > 0
+    UNION ALL SELECT DISTINCT 'default', '', (SELECT proname FROM pg_proc WHERE oid = function)
+    FROM (SELECT DISTINCT function FROM dependencies WHERE class IN (
+        'pg_attrdef'::regclass, 'pg_constraint'::regclass, 'pg_type'::regclass)) called
     UNION ALL SELECT 'triggers', count(*)::text, '' FROM triggers
     UNION ALL SELECT 'found', string_agg(DISTINCT id::text, ','), '' FROM found
 """
-DEPENDENT_KINDS = ("uses", "trigger", "foreign", "domain", "triggers")
+DEPENDENT_KINDS = ("uses", "trigger", "foreign", "domain", "default", "triggers")
 
 # The types of the columns that $1 and $2 name, in whichever schemas have such a table.
 COLUMN_TYPES = """

@@ -35,7 +35,11 @@ Graph: TypeAlias = Mapping[str, set[str]]  # for each name, the names of those t
 HARMLESS = ("clock_timestamp", "gen_random_uuid", "random", "timeofday", "uuidv4", "uuidv7")
 _SAMPLING_METHODS = ("bernoulli", "system")
 # These are STABLE, yet run the SQL or read the views that their arguments name.
-_RUN_SQL = ("connectby", "crosstab", "crosstab2", "crosstab3", "crosstab4", "table_to_xml")
+_RUN_SQL = (
+    *("connectby", "crosstab", "crosstab2", "crosstab3", "crosstab4"),
+    *("database_to_xml", "schema_to_xml", "table_to_xml"),
+    *("database_to_xml_and_xmlschema", "schema_to_xml_and_xmlschema", "table_to_xml_and_xmlschema"),
+)
 # These are STABLE only because a setting such as TimeZone, or an enum's labels, can change how they
 # format a value. No plan is shared between different such settings, so an IMMUTABLE function may
 # call them. Leaving one out costs plans.
@@ -75,10 +79,11 @@ class Effects:
     def of(self, traits: SqlTraits) -> Effect:
         if traits.before_snapshot and traits.statements == 1:
             return NO_EFFECT  # such as SET or SAVEPOINT, which call nothing
-        found = _union(self.of_reading, traits.names) | self.of_any_query
+        names = traits.names | traits.names_in_code
+        found = _union(self.of_reading, names) | self.of_any_query
         if traits.is_read and Effect.VOLATILE not in found:
             return found
-        return found | _union(self.of_writing, traits.names) | self.of_any_write
+        return found | _union(self.of_writing, names) | self.of_any_write
 
 
 class _Body(NamedTuple):
@@ -115,8 +120,8 @@ class BuiltIns:
             self.by_symbol |= dict.fromkeys(symbols.split(), name)
             if "v" in labels and name not in (*HARMLESS, *_SAMPLING_METHODS):
                 self.effects[name] = Effect.VOLATILE
-            # Where some overloads are IMMUTABLE, as for date_trunc, the others only format.
-            if "i" not in labels and not _FORMATTING.fullmatch(name):
+            # Where some overloads are IMMUTABLE, as for date_trunc, the STABLE ones only format.
+            if "v" in labels or ("i" not in labels and not _FORMATTING.fullmatch(name)):
                 self.mutable.add(name)
         for name in self.effects:
             # What set_config does depends on its arguments, which the caller's own text shows.
@@ -257,6 +262,10 @@ class RoutineCatalog:
                 yield
         has_all_triggers = int(dependents["triggers"][0][0]) < MOST_TRIGGERS
         of_any_write = NO_EFFECT if has_all_triggers else of_triggers
+        # We do not follow foreign keys to their triggers, or note whose default or constraint calls
+        # a routine. So what could reach the next tenant that way counts for every write.
+        called = {as_name(used) for _, used in dependents["trigger"] + dependents["default"]}
+        of_any_write |= _union(of_writing, called) & Effect.OUTLASTS_RESET
         return Effects(of_reading, of_writing, of_any_query, of_any_write), oids
 
 

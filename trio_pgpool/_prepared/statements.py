@@ -189,7 +189,6 @@ class StatementCache:
         self.knows_routines = catalog.read_at > self._routines_changed_at
         self.has_planned = False  # a query has run, or is about to
         self.has_snapshot = False  # one has run before the SQL that was noted last
-        self.setting_has_changed = False  # since a query ran, so the next must not use its plans
         self.watched_schema = ""  # the reset tells if one of this name has come onto the path
         self._changes_settings = False
 
@@ -207,6 +206,8 @@ class StatementCache:
 
         self.effects = catalog.effects if self.knows_routines else catalog.assumed_effects
         self._may_fold_tenant = not self.knows_routines or bool(catalog.routines.mislabelled)
+        # Since a query ran, so the next must not use its plans.
+        self.tenant_may_have_changed = self._may_fold_tenant
         self.trusts_plans = schemas <= 1 and not self._may_fold_tenant
         # Before the next query, and in the reset. Behind a pooler, we cannot know who uses the
         # session before or after us.
@@ -226,21 +227,24 @@ class StatementCache:
 
         A function that has just been mislabelled is noticed only in the reset. So whenever the
         tenant may have changed after a query, we discard the plans, whatever the catalog says.
+        Once such a function is known, we do so after every statement, since any of them may
+        change a table that the function reads, or call it as another role.
         """
         self.has_snapshot = self.has_planned
         self.has_planned |= not traits.before_snapshot or traits.statements > 1
-        if self.setting_has_changed or Effect.SHADOWS in effects:
-            self.discards_plans, self.setting_has_changed = True, False
+        if self.tenant_may_have_changed or Effect.SHADOWS in effects:
+            self.discards_plans = True
+        self.tenant_may_have_changed = self._may_fold_tenant
         if Effect.RESHAPES in effects and self.trusts_plans:
             self.discards_plans = True  # it may set a search_path that names several schemas
         if Effect.RESHAPES in effects or traits.replans:
             self.trusts_plans = False
         if traits.changes_setting or Effect.CHANGES_SETTING in effects:
             self._changes_settings = True
-            self.setting_has_changed = self.has_snapshot or self._may_fold_tenant
+            self.tenant_may_have_changed |= self.has_snapshot
             if traits.statements > 1:  # a script may go on to a query
                 self.discards_plans |= self.has_snapshot
-                self.setting_has_changed = True
+                self.tenant_may_have_changed = True
         if any(command == "rollback" for command, _ in traits.savepoints):
             self.rolled_back()
         if Effect.CHANGES_SCHEMA in traits.effects:  # it may make a routine, for the next to call
@@ -248,7 +252,7 @@ class StatementCache:
 
     def rolled_back(self) -> None:
         """To a savepoint or to the start, which may have brought back an earlier tenant."""
-        self.setting_has_changed |= self._changes_settings
+        self.tenant_may_have_changed |= self._changes_settings
 
     def plans_discarded(self) -> None:
         self.discards_plans = False
@@ -288,7 +292,7 @@ class StatementCache:
         self.statements.mark_used(key)
         if statement.assessed_by is not self.effects:
             statement.assess(self.effects)
-        if statement.is_plain and not self.setting_has_changed:
+        if statement.is_plain and not self.tenant_may_have_changed:
             self.has_planned = True
         return statement
 

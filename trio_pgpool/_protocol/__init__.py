@@ -4,4 +4,4 @@ from . import commands, messages
 from .commands import NO_COMMANDS, UNKNOWN_REPLY, Commands
 from .flight import Flight, Listener, OwnStep, RawResult, ReplyReader, Step, Unexpected
 from .messages import Column, Description
-from .notices import Notice, Notices
+from .notices import BatchNotices, Notice, Notices

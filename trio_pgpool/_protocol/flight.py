@@ -26,7 +26,7 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 from .._wake import NOTHING
 from . import messages
 from .commands import NO_COMMANDS, UNKNOWN_REPLY, Commands
-from .notices import Notice, Notices
+from .notices import BatchNotices, Notice
 
 _header = struct.Struct("!Bi").unpack_from
 _HEADER_SIZE = 5
@@ -61,7 +61,7 @@ class Details:
         self.streamed: list[bytes] = []  # a login's or a COPY's messages, for the waiter to take
         # By the number of the step. That after the last is for what came behind the steps.
         self.descriptions: dict[int, list[bytes]] = {}
-        self.notices: dict[int, Notices] = {}
+        self.notices: dict[int, list[Notice]] = {}
         self.unfinished_rows: list[bytes] = []
 
 
@@ -69,7 +69,7 @@ class Flight:
     """The defaults are the class's, so that making one costs little."""
 
     keeps_rows = True
-    keeps_notices = False  # for each step, and not only for the session's listener
+    notices: BatchNotices | None = None  # keeps each step's, besides the session's listener
     is_silent = False  # its notices are not the user's
     on_settled: Callable[[Flight], object] | None = None
 
@@ -108,11 +108,11 @@ class Flight:
         self,
         *,
         keeps_rows: bool = True,
-        keeps_notices: bool = False,
+        notices: BatchNotices | None = None,
         is_silent: bool = False,
         on_settled: Callable[[Flight], object] | None = None,
     ) -> Flight:
-        self.keeps_rows, self.keeps_notices = keeps_rows, keeps_notices
+        self.keeps_rows, self.notices = keeps_rows, notices
         self.is_silent, self.on_settled = is_silent, on_settled
         return self
 
@@ -341,10 +341,11 @@ class ReplyReader:
             channel, _, payload = whole[9:-1].decode(errors="replace").partition("\0")
             listener.on_notification(channel, payload)
         elif flight is not None and not flight.is_silent:
-            if flight.keeps_notices or listener.wants_notices():
+            if flight.notices is not None or listener.wants_notices():
                 listener.on_notice(notice := messages.read_notice(whole))
-            if flight.keeps_notices:
-                flight.walked.notices.setdefault(len(flight.results), Notices()).add(notice)
+            if flight.notices is not None:
+                of_step = flight.walked.notices.setdefault(len(flight.results), [])
+                flight.notices.add(of_step, notice)
 
     def _hold(self, data: bytes, position: int, needed: int) -> int:
         self._held.append(data[position:])

@@ -1,5 +1,6 @@
-"""The notices of a transaction or a statement, of which a noisy function could send any number."""
+"""The notices of a transaction or a batch, of which a noisy function could send any number."""
 
+from collections import deque
 from typing import TypeAlias
 
 import asyncpg
@@ -17,3 +18,18 @@ class Notices(list[Notice]):
         if len(self) > MOST_KEPT:
             del self[0]
             self.dropped += 1
+
+
+class BatchNotices:
+    """Bounds the notices of a batch's statements together. Each statement keeps its last one."""
+
+    def __init__(self) -> None:
+        # For each notice that may be dropped, oldest first, the list that holds it.
+        self._owners: deque[list[Notice]] = deque()
+
+    def add(self, of_statement: list[Notice], notice: Notice) -> None:
+        if of_statement:
+            self._owners.append(of_statement)
+            if len(self._owners) >= MOST_KEPT:
+                del self._owners.popleft()[0]
+        of_statement.append(notice)

@@ -1,5 +1,7 @@
 """What a session must remember during one transaction, and forgets with the next. No I/O."""
 
+from collections.abc import Iterable
+
 from .._config import BeginOptions
 from .._prepared import Context, PreparedStatement
 from .._protocol import NO_COMMANDS, Commands, commands
@@ -48,6 +50,11 @@ class CurrentTransaction:
 
     def note_id(self, row: bytes) -> None:
         self.id_row = row
+
+    def forget_statements_except(self, cached: Iterable[PreparedStatement]) -> None:
+        """No later call can find the others, and a long transaction would pile them up."""
+        if self.confirmed:
+            self.confirmed.intersection_update(cached)
 
     def expect_batch(self, size: int) -> None:
         self._statements_in_call = size

@@ -84,6 +84,7 @@ async def from_description(
 def _bindable(
     session: Session, sql: str, name: str, shared: Described, record_class: type | None
 ) -> PreparedStatement:
+    session.current.forget_statements_except(session.statements.statements.values())
     description = messages.read_description(b"".join(shared.answers[:2]))
     codec = session.codec.for_statement(description, record_class)
     statement = PreparedStatement(sql, name, shared, description, codec)

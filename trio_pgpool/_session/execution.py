@@ -20,7 +20,16 @@ from trio.lowlevel import checkpoint
 
 from .._errors import STALE_STATEMENT
 from .._prepared import PreparedStatement, ReadNotCommitted, raise_if_stale, stale
-from .._protocol import NO_COMMANDS, Commands, Flight, Notice, Step, commands, messages
+from .._protocol import (
+    NO_COMMANDS,
+    BatchNotices,
+    Commands,
+    Flight,
+    Notice,
+    Step,
+    commands,
+    messages,
+)
 from .._routes import GUARD_SAVEPOINT, WROTE, news_in
 from .._steps import BYTES_PER_STEP
 from .._values import items_of
@@ -82,7 +91,7 @@ class Execution:
     execute = messages.EXECUTE
     portal = b""
     keeps_rows = True
-    keeps_notices = False
+    notices: BatchNotices | None = None
     repeats_statement = False  # all requests have the same SQL, which is described at most once
 
     # The next flight.
@@ -123,7 +132,9 @@ class Execution:
                 if statement is None:
                     size = await self._flush()  # the statement may depend on those before it
                     statement = await self._describe(sql)
-                elif not statement.is_plain or statements.setting_has_changed or current.is_wary:
+                elif (
+                    statements.tenant_may_have_changed or current.is_wary or not statement.is_plain
+                ):
                     session.note(sql, statement.traits, statement.effects)
                 if type(args) is not tuple:
                     args = tuple(items_of(args))
@@ -241,10 +252,10 @@ class Execution:
         else:
             request = b"".join([before.request, *self._requests, after.request])
             flight = Flight(request, before, self._steps, after.reply, interruptible=True)
-        if self.keeps_notices or not self.keeps_rows:
+        if self.notices is not None or not self.keeps_rows:
             # Only a block's test has rows of our own, and those must not be dropped.
             keeps_rows = self.keeps_rows or event == "read and test"
-            flight.configure(keeps_rows=keeps_rows, keeps_notices=self.keeps_notices)
+            flight.configure(keeps_rows=keeps_rows, notices=self.notices)
         await session.send(event, flight).wait()
         if may_write:
             take_id(session, flight)

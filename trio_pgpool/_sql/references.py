@@ -20,7 +20,8 @@ _BEFORE_COMMAND = frozenset({"", ";", "begin", "else", "loop", "then"})
 
 @dataclass(slots=True)
 class References:
-    # Each name before "(", each operator, and "::name" for each type that a value is cast to.
+    # Each name before "(", each operator, "::name" for each type that a value is cast to, and
+    # ".name" for each column, since that may be a function of the row.
     calls: set[str] = field(default_factory=set)
     keywords: set[str] = field(default_factory=set)  # all its unquoted words
     reads_table: bool = False  # it has `FROM name`, whether or not that table exists yet
@@ -33,6 +34,7 @@ class _Parentheses:
     defines: str = ""  # the WITH query whose definition they hold
     in_from: bool = False
     last_name: str = ""
+    with_queries: set[str] = field(default_factory=set)  # those that are defined directly inside
 
 
 def find_references(body: str, *, is_sql: bool) -> Steps[References]:
@@ -52,31 +54,34 @@ def find_references(body: str, *, is_sql: bool) -> Steps[References]:
             yield
     items.append(("", "mark", ";"))
 
-    levels, with_queries = [_Parentheses()], set[str]()
+    levels = [_Parentheses()]
     expects_table, previous, earlier = False, "", ""
     for at, (gap, kind, text) in enumerate(items[:-1]):
         level, (next_gap, _, next_text) = levels[-1], items[at + 1]
         expects_table |= level.in_from and "," in gap
         if gap:
             found.calls.update(_OPERATOR.findall(gap))
-        if kind == "word":
-            found.keywords.add(text)
-            found.shows_setting |= text == "show" and previous in _BEFORE_COMMAND
         keyword = "" if gap.endswith(".") else text  # `t.order` is a column
+        if expects_table and text in ("loop", "rows") and next_text != "from":
+            keyword = "name"  # these are not reserved, so a table may be called that
+        if kind == "word":
+            found.keywords.add(keyword)
+            found.shows_setting |= text == "show" and previous in _BEFORE_COMMAND
 
         if text == "(":
             defines = level.last_name if previous in ("as", "materialized") else ""
             levels.append(_Parentheses("" if gap else previous, defines, in_from=expects_table))
             if "recursive" in found.keywords:
-                with_queries.add(defines)
+                level.with_queries.add(defines)
         elif text == ")":
             expects_table = False
             if len(levels) > 1:
-                with_queries.add(levels.pop().defines)
+                levels.pop()
+                levels[-1].with_queries.add(level.defines)
         elif keyword in _END_FROM or (keyword == "with" and expects_table):
             level.in_from = expects_table = False
             if text == ";":
-                with_queries.clear()
+                level.with_queries.clear()
         elif keyword == "from":
             is_comparison = previous == "distinct" and earlier in ("is", "not")
             if not (is_comparison or level.function in _TAKE_FROM):
@@ -89,10 +94,13 @@ def find_references(body: str, *, is_sql: bool) -> Steps[References]:
                 found.calls.add(name)
             if gap.endswith(("::", ".")) or previous == "as":
                 found.calls.add(f"::{name}")
+            if gap.endswith("."):
+                found.calls.add(f".{name}")
             if keyword not in ("materialized", "not"):
                 level.last_name = name
             if expects_table and next_gap != ".":
-                found.reads_table |= not (is_call or (keyword and name in with_queries))
+                is_defined = keyword and any(name in outer.with_queries for outer in levels)
+                found.reads_table |= not (is_call or is_defined)
                 expects_table = False
         previous, earlier = text, previous
         if not (at + 1) % ITEMS_PER_STEP:

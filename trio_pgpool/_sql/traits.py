@@ -10,7 +10,15 @@ import re
 from dataclasses import dataclass, field
 
 from .._steps import BYTES_PER_STEP, ITEMS_PER_STEP, Steps
-from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns, variable_name_effect
+from .bodies import (
+    NO_EFFECT,
+    Effect,
+    as_name,
+    body_effects,
+    copied_columns,
+    read_body,
+    variable_name_effect,
+)
 from .lexer import tokens
 from .session_settings import set_config_name, takes_name_from_variable
 
@@ -86,6 +94,7 @@ class SqlTraits:
     leaves_state: bool = False  # on its session, once its transaction has ended
     has_parameters: bool = False  # outside the definition of a routine or a statement
     names: set[str] = field(default_factory=set)  # all that could name something
+    names_in_code: frozenset[str] = frozenset()  # likewise, in the bodies of its DO blocks
     # What it returns to the default: the last part of each name, or "all".
     resets: set[str] = field(default_factory=set)
     # For each setting that it changes for the session: was its last command a SET, or a RESET?
@@ -175,6 +184,9 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             traits.copied_columns += tuple(
                 copied_columns(sql[start:end]) - {*traits.copied_columns}
             )
+            if words[0] == "do":
+                names, _ = yield from read_body(_unquoted(sql[start:end]), is_sql=True)
+                traits.names_in_code |= names
         _note_word(words, kind, depth, traits)
         if end >= next_pause:  # a string can be a whole routine
             next_pause = end + BYTES_PER_STEP
@@ -211,6 +223,16 @@ def split_script(sql: str) -> Steps[list[str]]:
     if len(ends) <= 1:
         return [sql]
     return [sql[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def _unquoted(literal: str) -> str:
+    """Near enough to find the names in it."""
+    if literal.startswith("$"):
+        tag = literal.find("$", 1) + 1
+        return literal[tag:-tag]
+    if not literal.startswith("'"):  # it has escapes, which stand for quotes or white space
+        literal = re.sub(r"\\[^']", " ", literal[1:]).replace("\\'", "''")
+    return literal[1:-1].replace("''", "'")
 
 
 def _state_command(words: list[str], names: set[str]) -> str | None:
@@ -286,6 +308,7 @@ def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None
         traits.session_settings["all"] = False
     if command == "update" and "pg_settings" in rest:  # its rule calls set_config
         traits.effects |= Effect.SETS_SESSION | Effect.RESHAPES
+    traits.changes_setting |= command == "execute"  # we do not know the statement that it runs
     traits.opens_transaction |= command in ("begin", "start")
     if command in _DDL or command in ("discard", "do"):
         traits.effects |= Effect.RESHAPES

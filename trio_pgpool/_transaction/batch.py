@@ -10,7 +10,7 @@ from trio.lowlevel import checkpoint
 
 from .._config import check_flag
 from .._errors import RowCountError
-from .._protocol import Column, Notice, messages
+from .._protocol import BatchNotices, Column, Notice, messages
 from .._session import Execution, Outcome, Session, describe_afresh
 from .._sql import Sql, resolve
 from .._steps import ITEMS_PER_STEP, Steps
@@ -23,7 +23,7 @@ class _Result(NamedTuple):
     status: str
     """The command tag, such as ``"UPDATE 3"``."""
     notices: list[asyncpg.PostgresLogMessage]
-    """What the server said while it ran: the last 10,000 notices."""
+    """The server's notices. A batch keeps its last 10,000, and each statement's last."""
 
 
 class Result(_Result):
@@ -155,7 +155,8 @@ async def execute_many(
 
 
 class _Batch(Execution):
-    keeps_notices = True
+    def __init__(self) -> None:
+        self.notices = BatchNotices()
 
 
 class _CountedOutcomes(list[Outcome]):
