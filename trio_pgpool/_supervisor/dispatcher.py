@@ -17,6 +17,7 @@ from trio.lowlevel import (
 )
 
 from .._config import BeginOptions, Limits
+from .._fork import inherited_by_fork, tell_of_forks
 from . import refusals
 from .channel import Receiver, RequestChannel, channel_of, pool_closed
 from .checkout import Checkout
@@ -38,16 +39,31 @@ class Dispatcher:
         self.lent = Counter[ServerState]()  # how often a connection to each server was
         self._is_closed = False  # also to submitted work
         self._limits = limits
-        self._thread = get_ident()  # which runs no other `trio.run` until the pool has closed
+        # It runs no other `trio.run` until the pool has closed. A child process has none.
+        self._thread: int | None = get_ident()
+        self.token = trio.lowlevel.current_trio_token()
+        tell_of_forks(self)
         self._now = trio.lowlevel.current_clock().current_time
 
     @property
     def tasks_waiting(self) -> int:
         return len(self.writes.queue.waiters) + len(self.reads.queue.waiters)
 
+    def forked(self) -> None:
+        self._thread = None
+
+    @property
+    def thread(self) -> int:
+        if self._thread is None:
+            raise inherited_by_fork()
+        return self._thread
+
     def check_thread(self) -> None:
-        if get_ident() != self._thread:
-            raise RuntimeError("a pool serves one trio.run; from a thread, use trio.from_thread")
+        if get_ident() != self.thread:
+            raise RuntimeError(
+                "a pool serves one trio.run; from a thread, use trio_pgpool.sync.attach(pool) or "
+                "trio.from_thread"
+            )
 
     async def check_out(
         self, options: BeginOptions, *, background: bool, on_primary: bool = False

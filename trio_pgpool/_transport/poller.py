@@ -1,12 +1,16 @@
 """One task that watches all of a supervisor's sockets, whether idle or busy."""
 
+import os
 import select
 import selectors
 import socket
+import weakref
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 import trio
+
+from .._fork import tell_of_forks
 
 _TICK_SECONDS = 0.25
 
@@ -32,6 +36,24 @@ class Poller:
         self._adopted: dict[Watched, None] = {}
         self._on_tick: dict[Callable[[], None], None] = {}
         self._until_tick = trio.CancelScope()
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._is_inherited = False
+        tell_of_forks(self)
+
+    def forked(self) -> None:
+        """In a child process: let go of all that is shared with the parent, and send nothing.
+
+        The child may still unwind the block that opened the pool. Its goodbyes, rollbacks and
+        cancel requests would reach the parent's sessions. Merely by keeping a socket open, it would
+        also keep a dead parent's transaction and locks alive.
+        """
+        self._is_inherited = True
+        for sock in list(self._sockets):
+            _disconnect(sock)
+        # A child shares an epoll with its parent, but inherits no kqueue.
+        if hasattr(select, "epoll") and self._selector.get_map() is not None:
+            with selectors.DefaultSelector() as own:
+                os.dup2(own.fileno(), self._selector.fileno(), inheritable=False)
 
     def expect_connections(self, count: int) -> None:
         self.connections = max(self.connections, count)
@@ -55,6 +77,9 @@ class Poller:
         del self._adopted[owner]
 
     def watch(self, sock: socket.socket, owner: Watched, *, read: bool, write: bool) -> None:
+        self._sockets.add(sock)
+        if self._is_inherited:
+            _disconnect(sock)
         if self._owners.pop(descriptor := sock.fileno(), None) is not None:
             self._selector.unregister(descriptor)
             self._poll.unregister(descriptor)
@@ -95,3 +120,10 @@ class Poller:
             owner.close()
         trio.lowlevel.notify_closing(self._selector.fileno())
         self._selector.close()
+
+
+def _disconnect(sock: socket.socket) -> None:
+    """Put a socket that leads nowhere in its place, so that each use fails as on a lost link."""
+    if sock.fileno() != -1:
+        with socket.socket(socket.AF_UNIX) as unconnected:
+            os.dup2(unconnected.fileno(), sock.fileno(), inheritable=False)
