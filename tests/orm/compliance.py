@@ -18,6 +18,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from trio_pgpool import open_pool
 from trio_pgpool.sqlalchemy._dialect import Dialect
+from trio_pgpool.sqlalchemy._waiter import Waiter
 from trio_pgpool.testing import temporary_server
 
 FILES = {
@@ -53,7 +54,7 @@ class SuiteDialect(Dialect):
 
     driver = "asyncpg"
     supports_statement_cache = True
-    pool = None  # set in `main`
+    waiter = None  # set in `main`
 
     def connect(self, *args, **options):
         """Some tests put a pool class of their own in place of ours, which does this step."""
@@ -81,8 +82,9 @@ class KnownFailures:
 async def main(dsn, arguments):
     registry.register("postgresql.asyncpg", __name__, SuiteDialect.__name__)
     ours = ["--dburi=postgresql+asyncpg://", "--disable-asyncio", "-q", "--disable-plugin-autoload"]
-    async with open_pool(dsn, size=8) as SuiteDialect.pool:
-        await SuiteDialect.pool.execute("create schema test_schema; create schema test_schema_2")
+    async with open_pool(dsn, size=8) as pool:
+        SuiteDialect.waiter = Waiter(pool)
+        await pool.execute("create schema test_schema; create schema test_schema_2")
         return await greenlet_spawn(pytest.main, [*ours, *arguments], [KnownFailures()])
 
 

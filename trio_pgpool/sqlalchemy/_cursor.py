@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import trio
-from sqlalchemy.util.concurrency import in_greenlet
 
 import trio_pgpool
 from trio_pgpool import Column, Result, Statement, Transaction
 
-from ._bridge import wait
+from ._waiter import Waiter
 
+T = TypeVar("T")
 Row: TypeAlias = Sequence[Any]
 
 
 class Runner(Protocol):
     """What a cursor needs of its connection."""
 
+    waiter: Waiter
+
+    def wait(self, call: Coroutine[Any, Any, T]) -> T: ...
     async def run_script(self, sql: str, args: Row) -> Result: ...
     async def run(self, statements: Iterable[Statement]) -> list[Result]: ...
     async def transaction(self) -> Transaction: ...
@@ -45,14 +48,15 @@ class Cursor:
         return iter(self.fetchone, None)
 
     def execute(self, sql: str, args: Row | None = None) -> None:
-        result = wait(self.connection.run_script(sql, args or ()))
+        result = self.connection.wait(self.connection.run_script(sql, args or ()))
         self._describe(result.columns)
         self._rows = deque(result.rows)
         self.rowcount = _count(result.status)
 
     def executemany(self, sql: str, argument_lists: Iterable[Row]) -> None:
         # A batch, because it tells each execution's count, by which the ORM finds stale rows.
-        results = wait(self.connection.run(Statement(sql, args) for args in argument_lists))
+        statements = (Statement(sql, args) for args in argument_lists)
+        results = self.connection.wait(self.connection.run(statements))
         counts = [_count(result.status) for result in results]
         self.description = None
         self.rowcount = -1 if -1 in counts else sum(counts)
@@ -91,21 +95,23 @@ class StreamingCursor(Cursor):
         self._prefetch = prefetch
 
     def execute(self, sql: str, args: Row | None = None) -> None:
-        wait(self._open(sql, args or ()))
+        self.connection.wait(self._open(sql, args or ()))
 
     def fetchmany(self, size: int | None = None) -> list[Row]:
-        wait(self._read(self.arraysize if size is None else size))
+        self.connection.wait(self._read(self.arraysize if size is None else size))
         return super().fetchmany(size)
 
     def fetchall(self) -> list[Row]:
-        wait(self._read(float("inf")))
+        self.connection.wait(self._read(float("inf")))
         return super().fetchall()
 
     def close(self) -> None:
         super().close()
         source, self._source = self._source, None
-        if source is not None and in_greenlet():  # otherwise the transaction's end closes it
-            wait(_close(source))
+        waiter = self.connection.waiter
+        # Otherwise the transaction's end closes it.
+        if source is not None and waiter.can_wait and waiter.is_usable:
+            self.connection.wait(_close(source))
 
     async def _open(self, sql: str, args: Row) -> None:
         tx = await self.connection.transaction()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,18 +13,17 @@ from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg, PGIdentifierPreparer_asyncpg
 from sqlalchemy.dialects.postgresql.base import PGExecutionContext, PGInspector
 from sqlalchemy.sql import expression
-from sqlalchemy.util.concurrency import in_greenlet
 
-from trio_pgpool import ConnectionLost, Pool, Transaction
+from trio_pgpool import ConnectionLost
 
 from .._transaction import VirtualSession
 from . import _dbapi
-from ._bridge import wait
 from ._compiler import Compiler
 from ._driver import DriverConnection
 from ._errors import handle_error
 from ._options import NAMES, checked, merged, options_in
 from ._pool import NoPool
+from ._waiter import Waiter
 
 _SURVEY = """
     select pg_catalog.current_setting('server_version_num')::int as version,
@@ -100,13 +100,14 @@ class Dialect(PGDialect_asyncpg):
     _found: Any = None  # the survey's row
     _knows_defaults = False
 
-    def __init__(self, trio_pgpool: Pool | None = None, **options: Any) -> None:
+    def __init__(self, trio_pgpool: Waiter | None = None, **options: Any) -> None:
         self._connection: weakref.ref[Connection] | None = None
         super().__init__(**options)  # type: ignore[no-untyped-call]
         self._trio_pgpool = trio_pgpool
+        self._applying_survey = threading.Lock()
 
     @property
-    def pool(self) -> Pool:
+    def waiter(self) -> Waiter:
         if self._trio_pgpool is None:
             raise exc.ArgumentError("make this engine by trio_pgpool.sqlalchemy.create_engine")
         return self._trio_pgpool
@@ -124,7 +125,7 @@ class Dialect(PGDialect_asyncpg):
         event.listen(engine, "handle_error", handle_error, retval=True)
 
     def connect(self, *args: Any, **options: Any) -> Any:
-        return DriverConnection(self.pool, VirtualSession(self._json_deserializer or json.loads))
+        return DriverConnection(self.waiter, VirtualSession(self._json_deserializer or json.loads))
 
     def on_connect(self) -> None:
         return None
@@ -145,7 +146,7 @@ class Dialect(PGDialect_asyncpg):
         clause: Any = context and context.compiled and context.compiled.statement
         if step := _SAVEPOINT_STEPS.get(type(clause)):
             # As the pool's own savepoints, these can be rolled back while cancelled.
-            wait(step(cursor.connection, clause.ident))
+            cursor.connection.wait(step(cursor.connection, clause.ident))
         else:
             cursor.execute(statement, parameters)
 
@@ -195,7 +196,7 @@ class Dialect(PGDialect_asyncpg):
         if self._assigned_schema is not None:
             return self._assigned_schema
         connection = self._connection()
-        if connection is None or connection.closed or not in_greenlet():
+        if connection is None or connection.closed or not self.waiter.can_wait:
             return self._engines_schema
         return self._get_default_schema_name(connection)
 
@@ -224,21 +225,25 @@ class Dialect(PGDialect_asyncpg):
         if "search_path" in driver.virtual.settings:
             self.default_schema_name = self._get_default_schema_name(connection)
 
-    def survey(self, options: dict[str, Any], within: Transaction | None) -> None:
+    def survey(self, options: dict[str, Any], within: object) -> None:
         if self._knows_defaults or (within is not None and self._found is not None):
             return
+        waiter = self.waiter
         if within is None:
-            found = wait(self.pool.fetchrow(_SURVEY, replica=options.get("replica", False)))
+            asking = waiter.pool.fetchrow(_SURVEY, replica=options.get("replica", False))
         else:
             # Its task may hold the only connection. But its schema may be one tenant's, so the
             # first use without `within` asks again.
-            found = wait(within.fetchrow(_SURVEY))
-        if self._knows_defaults:
-            return
-        self._check_json(found)
-        self._found, self._knows_defaults = found, within is None
-        unused: Any = SimpleNamespace(connection=SimpleNamespace(dbapi_connection=None))
-        super().initialize(unused)  # type: ignore[no-untyped-call]
+            asking = waiter.transaction_of(within).fetchrow(_SURVEY)
+        found = waiter.wait(asking, waiter.deadline(within))
+        with self._applying_survey:
+            if self._knows_defaults:
+                return
+            self._check_json(found)
+            self._found = found
+            unused: Any = SimpleNamespace(connection=SimpleNamespace(dbapi_connection=None))
+            super().initialize(unused)  # type: ignore[no-untyped-call]
+            self._knows_defaults = within is None
 
     def _get_server_version_info(self, connection: object) -> tuple[int, int]:
         return divmod(int(self._found["version"]), 10_000)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeAlias
+from math import inf
+from typing import Any, TypeAlias, TypeVar
 
 import asyncpg
 import trio
@@ -28,12 +30,13 @@ from .._errors import describe
 from .._steps import run_steps
 from .._transaction import VirtualSession
 from . import _dbapi
-from ._bridge import soon, wait
 from ._copy import AsyncpgMethods
 from ._cursor import Cursor, StreamingCursor
 from ._options import merged, settings_named_by
 from ._script import Control, control_of, first_words, statements_of
+from ._waiter import Waiter
 
+T = TypeVar("T")
 Block: TypeAlias = AbstractAsyncContextManager[object]
 
 _SETS_LOCALLY = re.compile(r"\bset\s+local\b|\bset_config\b[^;]*,\s*true\s*\)", re.IGNORECASE)
@@ -54,6 +57,8 @@ class DriverConnection(AsyncpgMethods):
     deferrable = False
 
     _within: Transaction | None = None
+    _given_within: object = None  # as the user holds it
+    _deadline = inf
     _tx: Transaction | None = None
     _waiting: object = None  # stands for the call that waits for a connection
     _never_began: PoolError | None = None  # what kept a statement from its connection
@@ -63,25 +68,35 @@ class DriverConnection(AsyncpgMethods):
     _autocommit_by_sql: bool | None = None
     _in_listener = False  # of `connect` or `checkout`
 
-    def __init__(self, pool: Pool, virtual: VirtualSession) -> None:
+    def __init__(self, waiter: Waiter, virtual: VirtualSession) -> None:
+        self.waiter = waiter
         self.virtual = virtual
         self.options: dict[str, Any] = {}
-        self._pool = pool._for_session(virtual)
-        self._token = trio.lowlevel.current_trio_token()
+        self._pool = waiter.pool._for_session(virtual)
         # The transaction's block, and then each savepoint's, by SQLAlchemy's name for it.
         self._blocks: list[tuple[str | None, Block]] = []
 
     def continued(self) -> DriverConnection:
         """A connection in the same virtual session, with no transaction."""
-        driver = DriverConnection(self._pool, self.virtual)
+        driver = DriverConnection(self.waiter, self.virtual)
         driver.isolation_level = self.isolation_level
         driver.readonly, driver.deferrable = self.readonly, self.deferrable
         return driver
 
-    def lend(self, options: dict[str, Any], within: Transaction | None) -> None:
+    def lend(self, options: dict[str, Any], within: object) -> None:
         """It runs statements with these options, or in savepoints of `within`. Listeners first."""
         self.options, self._in_listener = options, True
-        self._within = None if within is None else within._for_session(self.virtual)
+        self._within, self._given_within = None, within
+        if within is not None:
+            self._within = self.waiter.transaction_of(within)._for_session(self.virtual)
+
+    def wait(self, call: Coroutine[Any, Any, T]) -> T:
+        return self.waiter.wait(call, self._current_deadline())
+
+    def _current_deadline(self) -> float:
+        if not self._blocks:
+            self._deadline = self.waiter.deadline(self._given_within)
+        return self._deadline
 
     def checked_out(self) -> None:
         self._in_listener = False
@@ -123,22 +138,22 @@ class DriverConnection(AsyncpgMethods):
 
     def commit(self) -> None:
         try:
-            wait(self._commit())
+            self.wait(self._commit())
         finally:
             self._has_begun, self._autocommit_by_sql = False, None
 
     def rollback(self) -> None:
         self._has_begun, self._autocommit_by_sql = False, None
         self._waiting = self._never_began = None
-        if self._blocks:
-            wait(self.leave(None, keep=False))
+        if self._blocks and self.waiter.is_usable:
+            self.wait(self.leave(None, keep=False))
 
     close = rollback
 
     def terminate(self) -> None:
         if in_greenlet():
             self.rollback()
-        else:  # the garbage collector calls
+        else:  # it may be the garbage collector that calls
             self.drop(self.rollback)
 
     def drop(self, clean_up: Callable[[], object]) -> None:
@@ -149,7 +164,7 @@ class DriverConnection(AsyncpgMethods):
             self._blocks, self._tx = [], None
         elif (tx := self._tx) is not None:
             tx._mark_dropped()
-        soon(self._token, clean_up)
+        self.waiter.soon(clean_up)
 
     def forget_traceback(self) -> None:
         """After a failure, which the transaction remembers as the reason why it cannot commit.
@@ -163,8 +178,8 @@ class DriverConnection(AsyncpgMethods):
     def ask(self, sql: str) -> Any:
         """One value, as the user's next statement would see it. This leaves nothing open."""
         if (tx := self._tx or self._within) is not None:
-            return wait(tx.fetchval(sql))
-        return wait(self._pool.fetchval(sql, **self._transaction_options()))
+            return self.wait(tx.fetchval(sql))
+        return self.wait(self._pool.fetchval(sql, **self._transaction_options()))
 
     # What the cursors and the dialect await.
 
@@ -231,7 +246,11 @@ class DriverConnection(AsyncpgMethods):
             return self._autocommit_by_sql
         return self.autocommit or self._in_listener
 
-    async def _copy(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> str:
+    def _copy(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        copy = functools.partial(self._run_copy, method)
+        return self.waiter.copy(copy, self._current_deadline(), args, options)
+
+    async def _run_copy(self, method: str, /, *args: Any, **options: Any) -> str:
         target: Transaction | Pool
         if self._tx is not None or (self._has_begun and not self._commits_each_statement):
             target = await self.transaction()

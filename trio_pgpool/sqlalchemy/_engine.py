@@ -17,6 +17,7 @@ from ._dialect import Dialect
 from ._options import checked
 from ._stock import refuse_stock_session
 from ._sync import SyncEngine
+from ._waiter import Waiter
 
 _ABOUT_CONNECTIONS = {
     *("async_creator", "connect_args", "creator", "max_overflow", "native_inet_types", "pool"),
@@ -41,7 +42,7 @@ def create_engine(pool: Pool, /, **options: Any) -> Engine:
     registry.register("postgresql.trio_pgpool", Dialect.__module__, Dialect.__name__)
     url = "postgresql+trio_pgpool://"
     execution_options = options.pop("execution_options", None) or {}
-    stock = sqlalchemy.create_engine(url, trio_pgpool=pool, **options)
+    stock = sqlalchemy.create_engine(url, trio_pgpool=Waiter(pool), **options)
     return Engine(SyncEngine(stock, execution_options))
 
 

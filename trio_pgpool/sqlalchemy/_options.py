@@ -22,7 +22,8 @@ def options_in(execution_options: Mapping[str, Any]) -> dict[str, Any]:
 def checked(options: Mapping[str, Any], within: Transaction | None = None) -> dict[str, Any]:
     """A copy that the caller's later changes do not reach, less the options that are None."""
     if within is not None:
-        if not isinstance(within, Transaction):
+        # Outside Trio, the user holds a handle whose `_target` is the transaction.
+        if not isinstance(getattr(within, "_target", within), Transaction):
             raise TypeError(f"within must be an open Transaction, not {type(within).__name__}")
         if options:
             raise TypeError(f"{', '.join(options)}: with within=, give it to that transaction")
