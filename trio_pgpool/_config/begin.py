@@ -6,6 +6,7 @@ import copy
 import enum
 import functools
 from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, TypedDict
 from uuid import UUID
 
@@ -46,13 +47,14 @@ class TransactionOptions(TypedDict, total=False):
 
 
 _OPTIONS = TransactionOptions.__optional_keys__
+_NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class BeginOptions:
     """Checked options of one transaction, on top of the pool's settings."""
 
     __slots__ = (
-        *("after", "begin", "fence", "queue_key"),
+        *("after", "begin", "fence", "inherited", "queue_key"),
         *("read_only", "replica", "settings", "virtual"),
     )
 
@@ -83,6 +85,7 @@ class BeginOptions:
             if queue_key is None and (settings or role):
                 queue_key = frozenset(self.settings.items())
         self.queue_key = queue_key
+        self.inherited = _NONE  # the options of a handle, which a call's own replace
         self.virtual = virtual
         if after is not None and not isinstance(after, str):
             raise TypeError(f"after must be a str from pool.position(), not {type(after).__name__}")
@@ -95,13 +98,39 @@ class BeginOptions:
             self.begin = _begin(isolation, read_only, deferrable, replica)
 
     def with_options(self, options: Mapping[str, Any]) -> BeginOptions:
-        """For a call that takes `**options`, on top of the pool's own."""
+        """For a call that takes `**options`, on top of those of its pool or handle."""
         if not options:
             return self
         if not _OPTIONS.issuperset(options):
             unknown = min(options.keys() - _OPTIONS)
             raise TypeError(f"this call got an unexpected keyword argument {unknown!r}")
-        return BeginOptions(self.settings, self.virtual, **options)
+        if self.inherited:
+            options = self.merged(options)
+        begin = BeginOptions(self.settings, self.virtual, **options)
+        if begin.queue_key is None:
+            begin.queue_key = self.queue_key  # that of a handle's settings
+        return begin
+
+    def for_handle(self, options: Mapping[str, Any]) -> BeginOptions:
+        """Like `with_options`, for what further calls of that will start from."""
+        if not options:
+            return self
+        defaults = self.with_options(options)
+        inherited = self.merged(options)
+        # These two are merged into `settings`.
+        defaults.inherited = {n: v for n, v in inherited.items() if n not in ("settings", "role")}
+        return defaults
+
+    def merged(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A handle's options and a call's. None counts as not given, so it drops no option."""
+        inherited = self.inherited
+        given = {n: v for n, v in options.items() if v is not None or n not in inherited}
+        return {**inherited, **given}
+
+    def for_session(self, virtual: VirtualSession) -> BeginOptions:
+        options = BeginOptions(self.settings, virtual, **self.inherited)
+        options.inherited, options.queue_key = self.inherited, self.queue_key
+        return options
 
     def over(self, settings: dict[str, str]) -> BeginOptions:
         """A copy with these checked settings under its own."""

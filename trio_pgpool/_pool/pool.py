@@ -1,6 +1,6 @@
 """The pool that users hold."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 import asyncpg
@@ -10,13 +10,11 @@ from .. import _session
 from .._backoff import delays
 from .._config import (
     BeginOptions,
-    HeldLock,
-    Isolation,
-    Settings,
     TransactionOptions,
     VirtualSession,
     check_count,
     check_flag,
+    check_settings,
 )
 from .._errors import PoolOverloaded, PoolTimeout, involves, is_retryable
 from .._sql import Sql, resolve
@@ -60,34 +58,26 @@ class Pool:
     Where a method takes ``**options``, they are the arguments of :meth:`transaction`.
     """
 
-    __slots__ = ("_defaults", "_submissions", "_supervisor")
+    __slots__ = ("_defaults", "_own_settings", "_submissions", "_supervisor")
 
     def __init__(
-        self, supervisor: Supervisor, submissions: Submissions, defaults: BeginOptions
+        self,
+        supervisor: Supervisor,
+        submissions: Submissions,
+        defaults: BeginOptions,
+        own_settings: dict[str, str] | None = None,
     ) -> None:
         self._supervisor = supervisor
         self._submissions = submissions
         self._defaults = defaults
+        self._own_settings = own_settings  # those from `with_options`, the role among them
 
     def __repr__(self) -> str:
         now = self.statistics()
         names = ", ".join(server.name for server in now.servers)
         return f"<trio_pgpool.Pool {names}: {now.idle} idle, {now.busy} busy of {now.size}>"
 
-    def transaction(
-        self,
-        *,
-        settings: Settings | None = None,
-        role: str | None = None,
-        isolation: Isolation | None = None,
-        read_only: bool = False,
-        deferrable: bool = False,
-        replica: bool = False,
-        after: str | None = None,
-        fence: HeldLock | None = None,
-        queue_key: Hashable = None,
-        timeout: None = None,
-    ) -> Transaction:
+    def transaction(self, **options: Unpack[TransactionOptions]) -> Transaction:
         """A transaction, for ``async with``. Entry waits for a connection.
 
         If the block exits normally, it has committed. If it raises or is cancelled, it has not,
@@ -114,26 +104,22 @@ class Pool:
                 that holds the fewest. By default, ``settings`` and ``role`` together.
             timeout: Only ``None``, for code written for asyncpg. Use a cancel scope.
         """
-        options = BeginOptions(
-            self._defaults.settings,
-            self._defaults.virtual,
-            settings=settings,
-            role=role,
-            isolation=isolation,
-            read_only=read_only,
-            deferrable=deferrable,
-            replica=replica,
-            after=after,
-            fence=fence,
-            queue_key=queue_key,
-            timeout=timeout,
-        )
-        return Transaction(self._supervisor, options)
+        return Transaction(self._supervisor, self._defaults.with_options(options))
+
+    def with_options(self, **options: Unpack[TransactionOptions]) -> "Pool":
+        """A handle on the same connections, whose transactions start from these options.
+
+        It can stand wherever a pool can, and needs no closing. A call's own options win, unless
+        they are ``None``, and ``settings`` are merged by name. :meth:`statistics`, :meth:`resize`
+        and the like concern the whole pool.
+        """
+        defaults = self._defaults.for_handle(options)
+        own = check_settings(options.get("settings"), options.get("role"), self._own_settings)
+        return Pool(self._supervisor, self._submissions, defaults, own)
 
     def _for_session(self, virtual: VirtualSession) -> "Pool":
         """For trio_pgpool.sqlalchemy: a handle whose transactions continue this session."""
-        defaults = BeginOptions(self._defaults.settings, virtual)
-        return Pool(self._supervisor, self._submissions, defaults)
+        return Pool(self._supervisor, self._submissions, self._defaults.for_session(virtual))
 
     async def run_transaction(
         self,
@@ -454,7 +440,7 @@ class Pool:
         if into is not None:
             check_into(into)
         state, (text, values) = self._single_call(options), resolve(sql, args)
-        for name, value in options.items():
+        for name, value in self._defaults.merged(options).items():
             if value and name not in _WITHOUT_A_TRANSACTION:
                 raise ValueError(f"{name} needs a transaction, which autocommit=True forgoes")
         async with state:
