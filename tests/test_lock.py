@@ -19,7 +19,7 @@ from .testing.client import client_of
 
 QUICK = {"health_interval": 0.05, "grace": 0.7}
 LOCKS = """
-    select count(*) from pg_locks where locktype = 'advisory'
+    select count(*) from pg_locks where locktype = 'advisory' and objsubid = 1
     and database = (select oid from pg_database where datname = current_database())
 """
 HOLDER = """

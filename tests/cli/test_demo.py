@@ -68,6 +68,7 @@ async def demo_beside_a_bystander(server, dsn):
     assert (done.returncode, done.stderr) == (0, "")
     assert "ok  with no tenant set, no row is visible" in done.stdout
     assert "ok  with no tenant set, no row can be written" in done.stdout
+    assert "ok  the pool asked the server, and the block exited normally" in done.stdout
     return done.stdout
 
 

@@ -151,7 +151,7 @@ async def test_the_lanes_go_on_after_a_lost_commit(proxy, ticks, arrives):
         async with meanwhile(feed, lanes, ROWS, []):
             await commit.reached()
             commit.cut()
-    assert lanes.statistics().retries == (not arrives)
+    assert (lanes.statistics().retries, lanes.statistics().commits_settled) == (not arrives, 1)
     await check(ticks, ROWS)
 
 

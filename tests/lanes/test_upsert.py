@@ -142,7 +142,7 @@ async def test_an_upsert_goes_on_after_a_lost_commit_even_if_it_changed_no_row(
         await lanes.send((1, "b"))
         await lanes.flush()
         await lanes.send((2, "c"))
-    assert await stored(admin) == [1, 2]
+    assert (await stored(admin), lanes.statistics().commits_settled) == ([1, 2], 1)
 
 
 async def test_an_upsert_whose_commit_cannot_be_settled_is_uncertain(pg_proxy, admin):

@@ -8,6 +8,7 @@ import trio
 from .. import open_pool
 from ..testing import temporary_server
 from .claims import heading
+from .lost_commit_scene import lose_commit
 from .scenes import cancel_slow_transaction, heal, isolate_tenants, overload
 from .scratch import open_scratch
 
@@ -57,4 +58,5 @@ async def _perform(dsn: str) -> None:
         await isolate_tenants(pool, scratch)
         await cancel_slow_transaction(admin, scratch, dsn)
         await heal(pool, scratch)
+        await lose_commit(pool, scratch, dsn)
         await overload(pool, scratch)

@@ -36,7 +36,7 @@ async def open_scratch(pool: Pool) -> AsyncIterator[Scratch]:
     table = f"{name}.orders" if own_schema else name
     create = [
         f"create table {table} (tenant text default {_TENANT}, id int, item text not null,"
-        " primary key (tenant, id))",
+        " primary key (tenant, id) deferrable initially deferred)",
         # Without FORCE, the policy would not bind the table's owner.
         f"alter table {table} enable row level security, force row level security",
         f"create policy own_rows on {table} using (tenant = {_TENANT})",

@@ -144,6 +144,8 @@ class LaneStatistics:
     """Transactions committed."""
     retries: int
     """Times that a batch was sent again."""
+    commits_settled: int
+    """COMMITs whose answer was lost, and whose outcome the server then told."""
 
 
 class Lanes:
@@ -219,6 +221,7 @@ class Lanes:
             rows_written=sum(lane.written for lane in self._lanes),
             batches=sum(lane.batches for lane in self._lanes),
             retries=self._writer.retries,
+            commits_settled=self._writer.supervisor.statistics().commits_settled,
         )
 
     def _place(self, row: Sequence[Any], key: Key | None) -> tuple[Lane, Row]:
