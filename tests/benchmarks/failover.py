@@ -118,7 +118,9 @@ class _Scene:
         return {key: math.inf if seconds > limit else seconds for key, seconds in taken.items()}
 
     def _dsn(self, proxy):
-        hosts = [proxy] if self._keeps_address else [proxy, self._standby]
+        # A crashed server refuses connections, where the relay would accept and then close them.
+        first = proxy if self._hangs else self._primary
+        hosts = [first] if self._keeps_address else [first, self._standby]
         addresses = ",".join(f"{host.host}:{host.port}" for host in hosts)
         return (
             f"postgresql://postgres:{self._primary.password}@{addresses}/postgres"

@@ -62,7 +62,6 @@ class _Suspect(NamedTuple):
 
 class FailoverMonitor:
     def __init__(self, context: ServerContext, primary: Primary, errands: Errands) -> None:
-        self.failovers = 0
         self._context = context
         self._primary = primary
         self._errands = errands
@@ -256,7 +255,6 @@ class FailoverMonitor:
         if suspect.server is None:
             primary.suggest(successor.place)
         else:
-            self.failovers += 1
             if primary.server is None or primary.is_current(suspect.server):
                 primary.settle_on(successor.place, successor.server, read_only=False)
             for member in self._members_of(suspect):

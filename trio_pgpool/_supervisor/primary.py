@@ -125,7 +125,7 @@ class Primary:
         has_moved = self.keeps_together and self.server is not None and not self.is_current(server)
         if has_moved and address != self.address:
             warn(f"all connections move to {address.host}")
-        elif has_moved and self._is_load_balancer():
+        elif has_moved and not self._was_promoted(server) and self._is_load_balancer():
             warn(f"{address.host} leads to several servers in turn, which all get our writes")
             has_moved = False
         self.address, self.server, self._suggested = address, server, None
@@ -144,6 +144,10 @@ class Primary:
         for peer in self.peers:
             if peer.is_read_only and not read_only:
                 peer.start_over()  # its read-only sessions would be given writes that ours can take
+
+    def _was_promoted(self, server: ServerInfo) -> bool:
+        last = self.last_writable or server
+        return server.system_id == last.system_id and server.timeline > last.timeline
 
     def _is_load_balancer(self) -> bool:
         """Call this when the address has reached another server. Following each would never end."""

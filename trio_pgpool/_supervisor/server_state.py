@@ -17,6 +17,7 @@ from .failover import FailoverMonitor
 from .lag import LagCheck
 from .lost_commits import LostCommits
 from .member import ServerContext, StartTask
+from .outage import Outage
 from .positions import PositionReader
 from .primary import Primary
 from .writable_search import WritableSearch
@@ -39,6 +40,7 @@ class ServerState:
         self.primary: Primary = Primary(context, lambda: self.writable_search.review())
         self.writable_search = WritableSearch(context, self.primary)
         self.failover = FailoverMonitor(context, self.primary, self.errands)
+        self.outage = Outage(limits, self.primary)
         self.positions = PositionReader(context, self.primary, self.errands)
         self.lost_commits = LostCommits(self.primary, self.errands, self.wake_workers)
         self.lag = None if endpoint.max_lag is None else LagCheck(context, endpoint.max_lag)

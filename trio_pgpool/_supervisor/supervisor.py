@@ -73,11 +73,6 @@ class Supervisor:
         for server in self._servers:
             server.recycle()
 
-    @property
-    def failovers(self) -> int:
-        """How often it has left a silent primary."""
-        return sum(server.failover.failovers for server in self._servers)
-
     async def position(self) -> str:
         if self._scope.cancel_called:
             raise pool_closed()

@@ -76,7 +76,7 @@ class Worker:
                 if self.state == "expiring":
                     await self._rest()
                 else:
-                    await trio.sleep(pause)
+                    await self.server.outage.back_off(pause, lambda: self.channel.queue.waiters)
                     self._enter("retrying" if self.state == "failed" else "connecting")
 
     def _enter(self, state: State) -> None:
