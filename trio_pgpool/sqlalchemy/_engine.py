@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import sqlalchemy
 from sqlalchemy.dialects import registry
@@ -19,20 +19,34 @@ from ._stock import refuse_stock_session
 from ._sync import SyncEngine
 from ._waiter import Waiter
 
+if TYPE_CHECKING:
+    from .. import asyncio, sync
+
 _ABOUT_CONNECTIONS = {
     *("async_creator", "connect_args", "creator", "max_overflow", "native_inet_types", "pool"),
     *("pool_recycle", "pool_reset_on_return", "pool_size", "pool_timeout", "poolclass"),
 }
 
 
-def create_engine(pool: Pool, /, **options: Any) -> Engine:
+@overload
+def create_engine(pool: Pool | asyncio.Pool, /, **options: Any) -> Engine: ...
+@overload
+def create_engine(pool: sync.Pool, /, **options: Any) -> sqlalchemy.Engine: ...
+def create_engine(pool: object, /, **options: Any) -> Engine | sqlalchemy.Engine:
     """An ``AsyncEngine`` whose every transaction is one of ``pool``'s. It does no I/O.
+
+    For a pool of :mod:`trio_pgpool.sync` it is a plain ``Engine``, for SQLAlchemy's own
+    ``Session``.
 
     ``options`` are those of SQLAlchemy's ``create_engine``, such as ``echo``, less those about
     connections and pooling. The engine needs no closing.
     """
-    if not isinstance(pool, Pool):
-        raise TypeError(f"create_engine takes what open_pool gives, not {type(pool).__name__}")
+    if isinstance(pool, Pool):
+        waiter = Waiter(pool)
+    else:
+        from ._outside import OutsideWaiter  # which a Trio program need not import
+
+        waiter = OutsideWaiter(pool)
     if refused := sorted(_ABOUT_CONNECTIONS & options.keys()):
         raise TypeError(f"{', '.join(refused)}: the pool makes the connections; see open_pool")
     if refused := sorted(TransactionOptions.__annotations__.keys() & options.keys()):
@@ -42,8 +56,9 @@ def create_engine(pool: Pool, /, **options: Any) -> Engine:
     registry.register("postgresql.trio_pgpool", Dialect.__module__, Dialect.__name__)
     url = "postgresql+trio_pgpool://"
     execution_options = options.pop("execution_options", None) or {}
-    stock = sqlalchemy.create_engine(url, trio_pgpool=Waiter(pool), **options)
-    return Engine(SyncEngine(stock, execution_options))
+    stock = sqlalchemy.create_engine(url, trio_pgpool=waiter, **options)
+    engine = SyncEngine(stock, execution_options)
+    return Engine(engine) if waiter.is_async else engine
 
 
 def with_options(engine: Any, options: dict[str, Any], within: Transaction | None) -> SyncEngine:

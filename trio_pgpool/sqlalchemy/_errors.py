@@ -1,5 +1,7 @@
 """Errors that are both SQLAlchemy's and the pool's, so that a handler for either catches them."""
 
+from asyncio import CancelledError
+
 import trio
 from sqlalchemy import exc
 from sqlalchemy.engine import ExceptionContext
@@ -53,7 +55,7 @@ _BOTH = {
 def handle_error(context: ExceptionContext) -> BaseException | None:
     """The engine's listener for SQLAlchemy's event of this name."""
     error, wrapper = context.original_exception, context.sqlalchemy_exception
-    if isinstance(error, trio.Cancelled):
+    if isinstance(error, trio.Cancelled | CancelledError | TimeoutError):
         # SQLAlchemy would throw the connection away, and the whole transaction with it. The pool
         # stops the query by itself, so a savepoint around it can still be rolled back.
         context.is_disconnect = False  # type: ignore[misc,unused-ignore]

@@ -34,7 +34,7 @@ def refuse_stock_session() -> None:
             return
         if frame.f_code is _CONSTRUCTOR and not _is_ours.get():
             raise TypeError(
-                "AsyncSession needs asyncio. Use trio_pgpool.sqlalchemy.Session in its place, as "
-                "async_sessionmaker's class_, or as a further base of your own session class"
+                "AsyncSession cannot run here. Use trio_pgpool.sqlalchemy.Session in its place, "
+                "as async_sessionmaker's class_, or as a further base of your own session class"
             )
         frame = frame.f_back
