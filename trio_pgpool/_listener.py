@@ -87,7 +87,7 @@ async def open_listener(
 
     async def start_listening(session: Session) -> None:
         nonlocal current
-        await require_dedicated(session, endpoint, "open_listener")
+        await require_dedicated(session, endpoint, "open_listener", listens=True)
         await session.listen(commands, inbox.notify)
         current = session
         inbox.listening()

@@ -159,7 +159,7 @@ class _Lock:
         self._cause: Exception | None = None
 
     async def prepare(self, session: Session) -> None:
-        await require_dedicated(session, self._endpoint, "open_lock")
+        await require_dedicated(session, self._endpoint, "open_lock", listens=False)
         limit = math.ceil((self._interval + 2 * self._grace) * 1000)
         await ask_primary(
             session, f"pg_catalog.set_config('idle_session_timeout', '{limit}', false)"

@@ -17,7 +17,8 @@ from .client import client_of, message
 PID = "select pg_backend_pid()"
 SYNC = message(b"S", b"")
 COPY_DONE = message(b"c", b"")
-ALL_QUIRKS = """caches_statements defers_notifications drops_tls_cancels hides_missing_database
+# Behind "caches_statements", a pool refuses to log in.
+ALL_QUIRKS = """defers_notifications drops_tls_cancels hides_missing_database
     late_cancels pins_failed_copy refuses_long_nonce reuses_sessions"""
 
 

@@ -79,9 +79,8 @@ async def finish(session: Session, flight: Flight, sql: str, data: bytes = b"") 
     """Send the last data, unless the server has refused a row already. Gives the tag."""
     questions: list[Flight] = []
     if not flight.settled:
-        session.send_more("stop copy", messages.message(b"d", data) + messages.COPY_DONE)
-        if session.state != "broken" and (questions := question_alone(session)):
-            session.send("prepare", *questions)
+        end = messages.message(b"d", data) + messages.COPY_DONE
+        questions = session.stop_copy(end, question_alone(session))
     return await finish_writing(session, flight, sql, questions)
 
 

@@ -11,7 +11,7 @@ from .._config import BeginOptions, Endpoint, Host, Limits, Server, make_endpoin
 from .._connect import ServerInfo, encryption, read_server_info
 from .._errors import ConnectError, PoolError, describe
 from .._session import Session, mislabelled_functions
-from .._supervisor import LoginHooks, Supervisor, keeps_session
+from .._supervisor import LoginHooks, Supervisor, find_sharing
 from .._transaction import Transaction
 from . import findings, in_between
 from .role import describe_role
@@ -122,11 +122,11 @@ async def _visit(endpoint: Endpoint, host: Host, session_attrs: str, role: str |
 
 async def _sharing(endpoint: Endpoint) -> str:
     """In a login of its own, since a pooler may have no room for the second one that it takes."""
-    kept = False
+    sharing = ""
 
     async def probe(session: Session) -> None:
-        nonlocal kept
-        kept = await keeps_session(session, endpoint)
+        nonlocal sharing
+        sharing = await find_sharing(session, endpoint, listens=True)
 
     supervisor = Supervisor("check", [endpoint], _ONE_TRY, LoginHooks(probe))
     async with supervisor.running():
@@ -134,8 +134,10 @@ async def _sharing(endpoint: Endpoint) -> str:
             await supervisor.require_server()
         except ConnectError as error:
             return f"unknown whether it shares sessions: {error}"
-    if kept:
+    if sharing == "keeps sessions":
         return "keeps each client on one session: open_listener and open_lock work"
+    if sharing == "delays notifications":
+        return "keeps sessions, but delays notifications: open_lock works, open_listener is refused"
     return "shares sessions between transactions: open_listener and open_lock are refused"
 
 

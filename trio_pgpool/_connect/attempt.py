@@ -19,7 +19,7 @@ from .._routes import LoginState, Route, SessionPooler
 from .._session import Session, clean_up, join_database, run_script
 from .._transport import Address, Poller, dial
 from .event_triggers import refuse_state_from_login_triggers
-from .pooler import PresetRole, bare_startup, check_presets, split_settings
+from .pooler import PresetRole, bare_startup, check_presets, refuse_statement_cache, split_settings
 from .scram import Scram, Untrusted
 from .server_info import ServerInfo, identify
 from .setup import run_setup
@@ -143,7 +143,7 @@ class Attempt:
                 wrong.args = (f"{describe(wrong)}, since no password was given",)
             # Briefly, also when cancelled, so that the server has ended the session by then.
             with trio.move_on_after(
-                _GOODBYE_SECONDS if session.stream.cancel_key else 0, shield=True
+                _GOODBYE_SECONDS if session.stream.cancels.key else 0, shield=True
             ):
                 await session.aclose()
             raise
@@ -169,7 +169,10 @@ class Attempt:
         settings: dict[str, str] = {}
         if shared:
             tracked, settings = split_settings(asked, session)
-            await check_presets(session, [*tracked, *settings])
+            may_reuse = proxy.route.may_reuse_session
+            await check_presets(session, [*tracked, *settings], may_reuse_session=may_reuse)
+            if self._databases.are_watched:  # a listener or a lock binds no values
+                await refuse_statement_cache(session)
         statements, probe = await join_database(session, self._databases, pooled=pooled)
         state = LoginState(
             probe, server.has_role, shared, tracked, settings, server.has_wal_functions
@@ -203,7 +206,7 @@ async def _authenticate(session: Session, scram: Scram, protocol: _asyncpg.Proto
         while streamed:
             whole = streamed.pop(0)
             if whole.startswith(b"K"):
-                session.stream.set_cancel_key(whole[5:])
+                session.stream.cancels.set_key(whole[5:])
             elif (answer := await scram.answer(whole)) is not None or (
                 answer := protocol.answer(whole)
             ) is not None:

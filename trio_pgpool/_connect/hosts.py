@@ -51,6 +51,8 @@ _LASTING = (
 )
 # PgBouncer gives every refusal the same SQLSTATE.
 _LASTING_AT_A_POOLER = ("authentication failed", "no such", "not exist", "unsupported", "required")
+# PgCat reports a database or a user that it does not know with the SQLSTATE of a system error.
+_UNKNOWN_TO_PGCAT = "No pool configured"
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
@@ -291,6 +293,8 @@ def _connect_error(endpoint: Endpoint, failures: dict[str, BaseException]) -> Co
 def _is_lasting(error: BaseException) -> bool:
     if isinstance(error, asyncpg.ProtocolViolationError):
         return any(words in str(error) for words in _LASTING_AT_A_POOLER)
+    if isinstance(error, asyncpg.PostgresSystemError) and _UNKNOWN_TO_PGCAT in str(error):
+        return True
     return isinstance(error, (*_LASTING, StatementMode)) or rejects_our_certificate(error)
 
 

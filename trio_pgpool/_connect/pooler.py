@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import asyncpg
 
 from .._config import check_settings, fold_unquoted
+from .._errors import ConnectionLost
 from .._log import logger
 from .._protocol import messages
 from .._session import Session
@@ -25,6 +26,12 @@ _PRESETS = (
     "SELECT pg_catalog.string_agg(name, ' ') FROM pg_catalog.pg_settings"
     " WHERE source = 'session' AND name !~ '^(transaction_|role$|session_authorization$)'"
 )
+# An unnamed statement is not listed here, unless a pooler has given it a name.
+_IS_CACHED = messages.command(
+    "SELECT pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement()"
+    " WHERE statement = pg_catalog.current_query()"
+)
+_END_OWN_SESSION = "SELECT pg_catalog.pg_terminate_backend(pg_catalog.pg_backend_pid())"
 # Every PgBouncer puts these right for each client, so only they may stay on a session.
 _TRACKED = ("application_name", "DateStyle", "standard_conforming_strings", "TimeZone")
 
@@ -61,10 +68,28 @@ def split_settings(
         ) from None
 
 
-async def check_presets(session: Session, ours: list[str]) -> None:
+async def refuse_statement_cache(session: Session) -> None:
+    """A pooler that keeps even unnamed statements answers a Describe from its old copy.
+
+    We could then not learn a parameter's present type, and the server would cast each value through
+    the former one. A text that differs at each run would get past that cache, but fill it for good.
+    """
+    if await session.query_values(BEGIN + _IS_CACHED + messages.command("ROLLBACK"), 1) != ["0"]:
+        raise ValueError(
+            "this pooler keeps each statement prepared by its text, so after a migration, or in "
+            "another tenant's schema, it would silently cut values to a column's former type. "
+            "For Odyssey, set pool_reserve_prepared_statement no; for PgCat, set "
+            "prepared_statements_cache_size = 0; or use session mode"
+        )
+
+
+async def check_presets(session: Session, ours: list[str], *, may_reuse_session: bool) -> None:
     """What the session came with is not restored, since another client may have left it."""
     role, default_role = await session.query_values(_ROLES, 2)
     if role != default_role:  # the transaction stays open, so hanging up ends the pooler's session
+        if may_reuse_session:  # this pooler would only roll it back
+            with contextlib.suppress(ConnectionLost, asyncpg.PostgresError):
+                await session.query(_END_OWN_SESSION)
         raise PresetRole(
             f"the pooler's session came with the role {role!r}, which the reset would drop for "
             "all its clients. Another client leaves it behind, or a connect_query sets it; "

@@ -3,7 +3,7 @@
 import contextlib
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import asyncpg
 
@@ -71,6 +71,10 @@ _END_SESSION = """SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg
     AND extract(epoch FROM pg_catalog.pg_postmaster_start_time()) = $3
     AND (NOT $4 OR wait_event_type IN ('Client', 'Lock', 'Timeout')
         OR pg_catalog.current_setting('synchronous_standby_names') = '')"""
+# Another client of a pooler may have left the session read-only, which says nothing of the server.
+_READ_ONLY_BY_DEFAULT = messages.command(
+    "SET LOCAL default_transaction_read_only TO DEFAULT"
+) + messages.command("SELECT pg_catalog.current_setting('default_transaction_read_only')")
 _not_pgpool: set[Host] = set()
 
 
@@ -114,11 +118,11 @@ async def identify(session: Session, reported: Mapping[str, str]) -> ServerInfo:
     """A login's first question. `reported` has the parameters that came with the login."""
     *info, cursors = await _ask_first_question(session)
     proxy = NO_PROXY
-    if int(info[0]) != int.from_bytes(session.stream.cancel_key[:4]):
+    if int(info[0]) != int.from_bytes(session.stream.cancels.key[:4]):
         proxy = recognise_proxy(session.host.name, reported)
     if cursors != "0" and proxy in (NO_PROXY, UNKNOWN):
         proxy = await _which_pgpool(session) if await _is_pgpool(session) else UNKNOWN
-    return _server_info(info, proxy)
+    return await _without_others_settings(session, _server_info(info, proxy))
 
 
 async def _ask_first_question(session: Session) -> list[str]:
@@ -176,7 +180,15 @@ async def read_server_info(
         question = BEGIN + messages.command(sql)
     elif proxy not in (NO_PROXY, PGBOUNCER):
         question = BEGIN + messages.command(sql) + _ROLLBACK
-    return _server_info(await session.query_values(question, _COLUMNS), proxy)
+    info = _server_info(await session.query_values(question, _COLUMNS), proxy)
+    return info if stays_in_transaction else await _without_others_settings(session, info)
+
+
+async def _without_others_settings(session: Session, info: ServerInfo) -> ServerInfo:
+    if not (info.read_only and info.behind_pooler) or info.standby or info.proxy.dedicates_session:
+        return info
+    (default,) = await session.query_values(BEGIN + _READ_ONLY_BY_DEFAULT + _ROLLBACK, 1)
+    return replace(info, read_only=default == "on")
 
 
 def _server_info(values: list[str], proxy: Proxy) -> ServerInfo:

@@ -69,8 +69,10 @@ def close_portal(name: str) -> Commands:
 
 def _usual_tag(sql: str) -> bytes:
     first = sql.split(maxsplit=1)[0]
-    tags = {"SELECT": "SELECT 0", "CLOSE": "CLOSE CURSOR ALL", "DISCARD": sql, "DEALLOCATE": sql}
-    return messages.command_complete(tags.get(first, first))
+    tags = {"SELECT": "SELECT 0", "CLOSE": "CLOSE CURSOR ALL", "END": "COMMIT"}
+    return messages.command_complete(
+        sql if first in ("DISCARD", "DEALLOCATE") else tags.get(first, first)
+    )
 
 
 ROLLBACK = command("ROLLBACK")

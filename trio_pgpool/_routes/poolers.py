@@ -3,11 +3,22 @@
 from .._config import BeginOptions
 from .._protocol import NO_COMMANDS, Commands, commands
 from .._sql import SqlTraits, quote_text
-from .route import BEGIN_READ_COMMITTED, LoginState, Route, forget_all, schema_to_watch
+from .route import BEGIN_READ_COMMITTED, FREE_LOCKS, LoginState, Route, forget_all, schema_to_watch
 from .settings import set_commands
 
 # Asks Pgpool-II not to balance a statement of ours.
 ON_PRIMARY = "/*NO LOAD BALANCE*/ "
+
+
+def _in_own_transaction(statements: list[str]) -> list[str]:
+    """For the commands that give a transaction a clean start.
+
+    They cannot run inside the user's transaction: its BEGIN takes its isolation level and access
+    mode from the session's settings, and DISCARD would take its snapshot. No Sync follows them, so
+    the pooler keeps the session for us, and the server skips the user's statement if they fail.
+    The spelling avoids the word COMMIT, so that a fault proxy's pattern finds the user's own.
+    """
+    return ["BEGIN isolation level read committed", *statements, "END"]
 
 
 class _Pooler(Route):
@@ -33,6 +44,14 @@ class _Pooler(Route):
 
 class PgBouncer(_Pooler):
     """It lends a session out only once it has answered a whole write, even if COMMIT failed."""
+
+    def _clean_start(self) -> list[str]:
+        """Only what could silently change a statement's meaning, since each transaction pays.
+
+        PgBouncer ends the session of a client that hangs up, so nothing of ours can be left.
+        """
+        drops = ("DISCARD TEMP", "DISCARD SEQUENCES")
+        return _in_own_transaction(self._reset_statements(drops=drops))
 
     def reset(self, watched_schema: str, discards_plans: bool, *, full: bool = False) -> Commands:
         """As one script, which costs the server and PgBouncer half as much as single commands."""
@@ -62,10 +81,15 @@ class OtherPooler(_Pooler):
     """We assume nothing in our favour. It may free the session as soon as a command fails."""
 
     confirms_cancels = orders_cancels = False
+    may_reuse_session = True
 
     def __init__(self, login: LoginState) -> None:
         super().__init__(login)
         self._before_commit = self._commands(self._adapted([*_BEFORE_COMMIT]))
+
+    def _clean_start(self) -> list[str]:
+        """The session may come straight from a transaction of ours whose link was lost."""
+        return _in_own_transaction(self._reset_statements(FREE_LOCKS))
 
     def ending(self, verb: str, *, full: bool) -> Commands:
         """After a failed COMMIT the reset would run on another session, as it does behind PgCat.
@@ -91,13 +115,24 @@ class OtherPooler(_Pooler):
 
 
 # Some poolers prepare statements of their own on a session, and would not see that a DO block has
-# dropped them. So there we drop only those that PREPARE has made.
+# dropped them. So there we drop only those that PREPARE has made, and not for PgDog itself.
 _DEALLOCATE_FROM_SQL = """FOR made IN SELECT name FROM pg_catalog.pg_prepared_statement()
-    WHERE from_sql LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', made); END LOOP"""
+    WHERE from_sql AND NOT pg_catalog.starts_with(name, '__pgdog_')
+    LOOP EXECUTE pg_catalog.format('DEALLOCATE %I', made); END LOOP"""
 
 
 class InterceptingPooler(OtherPooler):
     """It may answer UNLISTEN, DISCARD and DEALLOCATE itself, as PgDog does."""
+
+    def _clean_start(self) -> list[str]:
+        """All in one DO block, which comes first because it may go in front of a script.
+
+        PgDog judges a script by its first statement, and refuses one that mixes SET with others.
+        END commits the block's work, and without BEGIN it would give a warning.
+        """
+        steps = [f"EXECUTE {quote_text(sql)}" for sql in self._reset_statements(FREE_LOCKS)]
+        body = f"DECLARE made text; BEGIN {'; '.join(steps)}; {_DEALLOCATE_FROM_SQL}; END"
+        return [f"DO {quote_text(body)}", "BEGIN", "END"]
 
     def _adapted(self, statements: list[str]) -> list[str]:
         """It does not look inside a DO block."""
@@ -107,12 +142,20 @@ class InterceptingPooler(OtherPooler):
         return [*plain, f"DO $$DECLARE made text; BEGIN {body}; END$$"] if hidden else plain
 
 
+class UnknownPooler(InterceptingPooler):
+    """It may be any of them: PgCat, Odyssey and some versions of PgDog do not give their names."""
+
+    may_drop_tls_cancels = True  # as PgCat does
+
+
 class SessionPooler(Route):
     """The user says, by `pooler=False`, that we keep our session behind this pooler."""
 
     def __init__(self, login: LoginState, behind: type[Route]) -> None:
         super().__init__(login)
         self.confirms_cancels, self.orders_cancels = behind.confirms_cancels, behind.orders_cancels
+        self.may_drop_tls_cancels = behind.may_drop_tls_cancels
+        self.may_reuse_session = behind.may_reuse_session
         self._may_free_early = issubclass(behind, OtherPooler)
 
     def refuse_autocommit(self, options: BeginOptions, traits: SqlTraits, *, binds: bool) -> None:

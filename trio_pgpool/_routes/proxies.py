@@ -20,7 +20,7 @@ PGPOOL = Proxy("Pgpool-II", poolers.Pgpool, dedicates_session=True)
 PGPOOL_RAW = PGPOOL._replace(route=poolers.PgpoolRaw)
 NEON = Proxy("Neon", poolers.OtherPooler)
 PGDOG = Proxy("PgDog", poolers.InterceptingPooler)
-UNKNOWN = Proxy("unknown", poolers.InterceptingPooler)  # not every PgDog gives its name
+UNKNOWN = Proxy("unknown", poolers.UnknownPooler)
 
 # PgBouncer reports the parameters that it tracks after all others, in an order of its own.
 _PGBOUNCER_ORDERS = (

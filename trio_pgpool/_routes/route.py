@@ -27,7 +27,7 @@ _RESET_SETTINGS = ("RESET ALL", "SET SESSION AUTHORIZATION DEFAULT")
 _DROP_OBJECTS = ("CLOSE ALL", "UNLISTEN *", "DISCARD TEMP", "DISCARD SEQUENCES")
 
 # The reset's query returns no row, and so leaves the reply as usual, unless there is news.
-_FREE_LOCKS = "SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL"
+FREE_LOCKS = "SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL"
 _HAS_SCHEMA = "pg_catalog.to_regnamespace($1) IS NOT NULL"
 _NO_SCHEMA = "trio_pgpool_no_such_schema"
 _HAS_WRITTEN = "pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
@@ -62,6 +62,11 @@ _FENCE = f"""SELECT WHERE (CASE
     END)::int IS NOT NULL"""
 _NEWS = (ROUTINES_CHANGED, WROTE, NEW_SCHEMA, LOCK_WAS_LOST, LOCK_IS_ELSEWHERE)
 
+# PgBouncer 1.22.1 to 1.25.2 waits for ever for an answer to a CopyDone or CopyFail that has crossed
+# the server's error, and never frees that session. It stops waiting when a later request that ends
+# in a Sync fails. This one goes behind each COPY's end, and fails only if the COPY has.
+_AFTER_COPY = commands.command("SELECT WHERE false") + commands.SYNC_OPEN
+
 GUARD_SAVEPOINT = "trio_pgpool_guard"
 _START_GUARD, _END_GUARD = f"SAVEPOINT {GUARD_SAVEPOINT}", f"RELEASE {GUARD_SAVEPOINT}"
 
@@ -95,12 +100,16 @@ class Route:
     confirms_cancels = True
     # And it keeps the session for us until then, even after our last reply.
     orders_cancels = True
+    # It may hang up on a cancel request that comes inside TLS, and never forward it.
+    may_drop_tls_cancels = False
+    # It may roll back the session of a client that hangs up, and lend it out with no reset.
+    may_reuse_session = False
     # A statement may be bound inside a savepoint, and executed after that is released.
     guards_statements = True
 
     def __init__(self, login: LoginState) -> None:
         self.login = login
-        fails = f"{_FREE_LOCKS} OR (CASE WHEN {login.probe} THEN '{ROUTINES_CHANGED}'"
+        fails = f"{FREE_LOCKS} OR (CASE WHEN {login.probe} THEN '{ROUTINES_CHANGED}'"
         self._unlock = f"{fails} END)::int IS NOT NULL OR {_HAS_SCHEMA}"
         self._unlock_after_read = f"""{fails} WHEN {_HAS_WRITTEN} THEN '{WROTE}'
             WHEN {_HAS_SCHEMA} THEN '{NEW_SCHEMA}' END)::int IS NOT NULL"""
@@ -117,7 +126,12 @@ class Route:
             self._names.clear()
         self.preparation = commands.join(commands.parse(*item) for item in self._names.items())
 
-        self._plain_begin = self._command("BEGIN")
+        # Undoes what another client has left on the session, and ends in no transaction.
+        cleaning = self._clean_start()
+        self.clean_start = self._commands(cleaning)
+        self.clean_start_in_script = "".join(f"{sql}; " for sql in cleaning)
+        self.after_copy = _AFTER_COPY if login.is_shared else NO_COMMANDS
+        self._plain_begin = self.clean_start + self._command("BEGIN")
         self._bind_local = messages.binder(self._names.get(SET_LOCAL, ""), SET_LOCAL)
         self._bind_session = messages.binder(self._names.get(SET_SESSION, ""), SET_SESSION)
         self._set_config_reply = self._command(SET_LOCAL, "", "").reply
@@ -143,7 +157,9 @@ class Route:
         `set_config` binds its values, so they stay out of the SQL that the server shows. But it
         takes the snapshot, too early for LOCK TABLE or SET TRANSACTION. Those get SET instead.
         """
-        begin = self._plain_begin if options.begin == "BEGIN" else commands.command(options.begin)
+        begin = self._plain_begin
+        if options.begin != "BEGIN":
+            begin = self.clean_start + commands.command(options.begin)
         if not options.settings:
             return begin
         # A virtual session's settings are made for the session, so that after COMMIT they can be
@@ -156,6 +172,9 @@ class Route:
             # Checking its first schema takes a snapshot too, so that gets its own transaction.
             return self.begin(options, before_snapshot=False) + commands.ROLLBACK + begin
         return begin
+
+    def _clean_start(self) -> list[str]:
+        return []
 
     def resume(self, options: BeginOptions) -> Commands:
         """What goes in front of each later flight of a transaction."""
@@ -232,7 +251,7 @@ class Route:
         if full:
             # It leaves nothing that a new routine could have left, so it need not fail.
             queries = (
-                f"{_FREE_LOCKS} OR {_HAS_SCHEMA}",
+                f"{FREE_LOCKS} OR {_HAS_SCHEMA}",
                 f"SELECT 'changed' WHERE {self.login.probe}",
             )
             return self._adapted([*self._reset_statements(*queries), *forget_all()])
@@ -242,11 +261,11 @@ class Route:
     def _end_of_reset(self) -> list[str]:
         return ["COMMIT"]
 
-    def _reset_statements(self, *queries: str) -> list[str]:
+    def _reset_statements(self, *queries: str, drops: Iterable[str] = _DROP_OBJECTS) -> list[str]:
         statements = [*_RESET_SETTINGS]
         if self.login.has_role:  # older servers drop the login's role with the authorization
             statements.append("RESET ROLE")
-        statements += [*queries, *_DROP_OBJECTS]
+        statements += [*queries, *drops]
         if self.login.tracked_parameters:
             parameters = {"client_encoding": "UTF8", **self.login.tracked_parameters}
             statements += [
@@ -258,6 +277,12 @@ class Route:
         """In a form that gets through to the server."""
         return statements
 
+    def last_words(self) -> bytes:
+        """What to send before logging out in the middle of a transaction."""
+        if not self.may_reuse_session:
+            return b""
+        return (self.ending("ROLLBACK", full=True) + self.reset("", True, full=True)).request
+
     # SQL outside a transaction block.
 
     def refuse_autocommit(self, options: BeginOptions, traits: SqlTraits, *, binds: bool) -> None:
@@ -265,12 +290,15 @@ class Route:
 
     def autocommit_settings(self, options: BeginOptions) -> tuple[Commands, Commands]:
         """What to send in a flight of its own, and what in front of the statement."""
+        if not options.settings:
+            return NO_COMMANDS, self.clean_start
         settings = self._with_settings(NO_COMMANDS, options.settings, is_local=False)
-        if not (options.settings and self.login.is_shared):
+        if not self.login.is_shared:
             return settings, NO_COMMANDS
         # The open transaction keeps a pooler from lending the session out with our settings on it.
         # No Sync follows its COMMIT, so the server skips the statement if that fails.
-        return commands.command(BEGIN_READ_COMMITTED) + settings, commands.command("COMMIT")
+        begin = self.clean_start + commands.command(BEGIN_READ_COMMITTED)
+        return begin + settings, commands.command("COMMIT")
 
     def on_primary(self, sql: str) -> str:
         return sql

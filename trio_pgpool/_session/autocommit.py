@@ -48,13 +48,23 @@ class _Autocommit(Execution):
     def __init__(self, session: Session, sql: str, traits: SqlTraits, *, with_rows: bool) -> None:
         self.keeps_rows = with_rows
         self.has_committed = False
+        self._prefix = ""  # our own SQL, in front of a script
         self._session, self._sql, self._traits = session, sql, traits
         self._set_up, self._before = session.route.autocommit_settings(session.current.options)
 
     async def run_script(self) -> str:
+        route = self._session.route
         await send_alone(self._session, self._set_up)
-        flight = await self._send_with_reset(messages.query(self._sql), ())
-        return flight.last_tag
+        # Some poolers send a simple query ahead of earlier commands that have had no Sync. So a
+        # clean start goes with a lone statement in the extended protocol, or in a script's text.
+        if not route.clean_start.request or self._set_up.request:
+            request = messages.query(self._sql)
+        elif self._traits.statements <= 1:
+            request = messages.command(self._sql) + messages.SYNC
+        else:
+            self._before, self._prefix = NO_COMMANDS, route.clean_start_in_script
+            request = messages.query(self._prefix + self._sql)
+        return (await self._send_with_reset(request, ())).last_tag
 
     async def _describe(self, sql: str) -> PreparedStatement:
         """In a transaction, which a pooler keeps on one session."""
@@ -102,6 +112,8 @@ class _Autocommit(Execution):
             raise unknown_outcome("the statement", session.error(), why)
         if flight.error:
             error: asyncpg.PostgresError = messages.read_error(flight.error, self._sql)
+            if self._prefix and (position := getattr(error, "position", None)):
+                vars(error)["position"] = str(int(position) - len(self._prefix))
             raise (
                 error
                 if traits.is_atomic

@@ -41,11 +41,12 @@ async def look_at_catalog(session: Session, grace: float, *, only_types: bool) -
     """Between two transactions. A look that the server refuses leaves the session usable."""
     catalog = session.statements.database.catalog
     look = catalog.start_look(only_types=only_types)
+    request = session.route.clean_start.request + look.request + messages.SYNC
     seconds, rows, error = grace + look.time_limit, None, None
     try:
         with trio.move_on_after(seconds):
             try:
-                flight = await session.ask("ask", Flight(look.request + messages.SYNC))
+                flight = await session.ask("ask", Flight(request))
                 rows = flight.walked.rows
             except asyncpg.PostgresError as refusal:
                 error = refusal

@@ -9,12 +9,14 @@ import trio
 from .._errors import TransactionAborted, describe
 from .._protocol import UNKNOWN_REPLY, Commands, Flight, messages
 from .._sql import Effect
+from .._transport import was_cancelled
 from .fence import fence_error
 from .script import undo_savepoint
 from .session import Session
 from .transaction_id import TransactionId, UnansweredCommit, unknown_outcome
 
 _UNKNOWN_OUTCOME = (asyncpg.PostgresConnectionError, asyncpg.StatementCompletionUnknownError)
+_TRIES = 3
 _COMMITTED = messages.command_complete("COMMIT")
 _WITHOUT_ID = (
     "there is no transaction id to ask about, as when no row has changed, but NOTIFY and foreign "
@@ -155,20 +157,27 @@ def collecting_answers(session: Session, flight: Flight, *, committed: bool) -> 
 async def recover(session: Session) -> None:
     """Stop what the transaction's task left running, and undo a savepoint that it left."""
     if session.state == "copying":
-        session.send_more("stop copy", messages.COPY_FAIL)
+        session.stop_copy(messages.COPY_FAIL, [])
     await session.stream.settle()
     while name := session.current.take_savepoint_to_undo():
         if session.state != "over":
-            # If this fails the transaction stays failed, which the next request reports.
-            session.send("prepare", undo_savepoint(name))
-            await session.stream.settle()
+            await _roll_back_to(session, name)
+
+
+async def _roll_back_to(session: Session, savepoint: str) -> None:
+    """If this fails the transaction stays failed, which the next request reports."""
+    for _ in range(_TRIES):  # again, if a cancel request that a proxy forwarded late hits it
+        flight = session.send("prepare", undo_savepoint(savepoint))
+        await session.stream.settle()
+        if not was_cancelled(flight):
+            return
 
 
 async def clean_up(session: Session) -> None:
     """Roll back unless the transaction has ended, and see the reset through."""
     session.current.take_savepoint_to_undo()
     await recover(session)
-    for _ in range(3):  # again, if a cancel request hits the reset or it finds a new routine
+    for _ in range(_TRIES):  # again, if a cancel request hits the reset or it finds a new routine
         if session.state == "clean":
             return
         _end(session, "ROLLBACK")

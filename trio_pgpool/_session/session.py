@@ -65,6 +65,7 @@ class Session(Listener):
         self.has_only_read = True  # it is proven that COMMIT would store nothing, and cannot fail
         self.scope: Hashable = ()  # all that a statement's description depends on, but for its SQL
         self._notices: Notices | None = None
+        self._broke_in_transaction = False
         self._is_migrating = False  # its ending is on its way, and will change the schema
         self._owed = self.stream.replies.owed
         self._plain_scope: tuple[Hashable, ...] = ()  # of a transaction with no settings of its own
@@ -80,7 +81,9 @@ class Session(Listener):
         self.route, self.statements, self._catalog = route, statements, statements.database.catalog
         self.proxy = proxy
         self.codec = Codec(protocol, self.reported, lambda: self.setting("TimeZone"))
-        self.stream.set_cancel_confirmed(route.confirms_cancels)
+        self.stream.cancels.describe_proxy(
+            confirms=route.confirms_cancels, may_drop_in_tls=route.may_drop_tls_cancels
+        )
 
     # The one way down.
 
@@ -111,6 +114,17 @@ class Session(Listener):
             raise self.stream.error()
         self.state = TRANSITIONS[self.state][event]
         self.stream.write(data)
+
+    def stop_copy(self, end: bytes, behind: list[Flight]) -> list[Flight]:
+        """Send a COPY's last messages, and these flights of ours. Gives the flights that went."""
+        self.send_more("stop copy", end)
+        if self.state == "broken":
+            return []
+        if not behind and self.route.after_copy.request:  # any request that ends in a Sync will do
+            behind = [Flight.of(self.route.after_copy)]
+        if behind:
+            self.send("prepare", *behind)
+        return behind
 
     async def ask(self, event: Event, flight: Flight, sql: str | None = None) -> Flight:
         """Send, wait, and raise the server's error if it gave one."""
@@ -215,6 +229,7 @@ class Session(Listener):
             self.statements.watched_schema_exists()
 
     def _broke(self) -> None:
+        self._broke_in_transaction = self.state in ("open", "failed")
         self.state, self._on_reset = TRANSITIONS[self.state]["break"], None
         self._on_broken()
 
@@ -366,11 +381,16 @@ class Session(Listener):
         now, catalog = monotonic(), self._catalog
         if now > self.stream.fresh_until:
             self.stream.read()
-        if self.state != "clean" or self._access_was_reported:
+        if self.state != "clean" or self._access_was_reported or self.stream.cancels.may_strike:
             return False
         if yields_to_look and now >= catalog.look_at:
             return False
         return now < catalog.copied_types.checked_until or self.route.login.is_shared
+
+    @property
+    def has_stray_cancel(self) -> bool:
+        """A cancel request could still hit a later query, so it must serve no other transaction."""
+        return self.stream.cancels.may_strike
 
     def access_was_checked(self) -> None:
         """The worker has seen what the server last reported of taking writes."""
@@ -438,7 +458,9 @@ class Session(Listener):
 
     async def aclose(self) -> bool:
         """Log out and wait until the server has ended the session. True if we saw it do so."""
+        self.abort("the connection was closed")
         if hasattr(self, "statements"):  # its login got that far
             self.statements.clear()
             self.current.confirmed.clear()
-        return await self.stream.aclose()
+        last_words = self.route.last_words() if self._broke_in_transaction else b""
+        return await self.stream.aclose(last_words)

@@ -6,7 +6,7 @@ from .checkout import Checkout
 from .connection import LoginHooks
 from .dedicated import (
     ask_primary,
-    keeps_session,
+    find_sharing,
     leave_clean,
     on_a_primary,
     process_id,

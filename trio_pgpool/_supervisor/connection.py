@@ -90,7 +90,10 @@ class Connection:
     def is_due(self, now: float) -> bool:
         """Between transactions: should it be replaced?"""
         assert self._member is not None
-        self._member.login.session.access_was_checked()
+        session = self._member.login.session
+        session.access_was_checked()
+        if session.has_stray_cancel:
+            return True
         return self._server.primary.is_outdated(self._member) or now >= self.retire_at
 
     async def ping(self) -> None:

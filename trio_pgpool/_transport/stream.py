@@ -8,10 +8,9 @@ from time import monotonic
 import asyncpg
 import trio
 
-from .._backoff import delays
 from .._errors import ConnectionLost, PoolError, describe
-from .._protocol import Flight, Listener, ReplyReader, Unexpected, messages
-from .cancel import request_cancel
+from .._protocol import Listener, ReplyReader, Unexpected, messages
+from .cancel import Cancels
 from .dial import Address, Tls
 from .poller import Poller
 from .silence import SilenceWatch
@@ -20,12 +19,6 @@ _READ_SIZE = 64 * 1024  # and one read a turn, so that a large result holds up n
 _FRESH_SECONDS = 0.002
 # The SQLSTATEs of idle_in_transaction_session_timeout and transaction_timeout.
 _OWN_TIME_LIMITS = ("25P03", "25P04")
-
-
-def _was_cancelled(flight: Flight) -> bool:
-    """By a request: statement_timeout has the same SQLSTATE. In doubt, no."""
-    error = messages.read_error(flight.error) if flight.error else None
-    return isinstance(error, asyncpg.QueryCanceledError) and "user request" in str(error)
 
 
 class MessageStream:
@@ -43,8 +36,7 @@ class MessageStream:
         self.address = address
         self.tls = tls
         self.replies = ReplyReader(listener)
-        self.cancel_key = b""
-        self._confirms_cancels = True
+        self.cancels = Cancels(address, poller)
         self.broken: str | None = None  # why the stream can no longer be used
         self._on_broken = on_broken
         self._error_class: type[PoolError] = ConnectionLost
@@ -66,13 +58,6 @@ class MessageStream:
         self._awaits_tick = False
         self._watch()
 
-    def set_cancel_confirmed(self, is_confirmed: bool) -> None:
-        """Whether the other end hangs up on a cancel request only once that has landed."""
-        self._confirms_cancels = is_confirmed
-
-    def set_cancel_key(self, key: bytes) -> None:
-        self.cancel_key = key
-
     async def drain(self) -> None:
         """Until the kernel has taken all that was sent. Always lets other tasks run."""
         if self._backlog:
@@ -86,42 +71,28 @@ class MessageStream:
         self._watch()
 
     async def settle(self) -> None:
-        """Stop whatever runs with nobody waiting for it, and take in the replies still owed.
-
-        A cancel request travels on a socket of its own and names only the session, so it races
-        with the query in two ways. It can come too early, before the server has started the query
-        or between two of its messages; then it is lost, so we repeat it until the reply is in.
-        It can come too late, and would then hit whatever the session runs next. The server hangs
-        up on a request only after it has signalled the session, so we write nothing until then.
-        If we cannot tell that a request has landed, the session is not used again.
-
-        Many proxies hang up first and forward the request afterwards. Behind those, only the error
-        that a request causes shows that it has landed, so we count both. We also wait longer
-        before we repeat one, since a needless request costs the session.
-        """
+        """Stop whatever runs with nobody waiting for it, and take in the replies still owed."""
         with trio.CancelScope() as self._settling:
             await self._cancel_until_answered()
         if self.broken is not None:
             raise self.error()
 
     async def _cancel_until_answered(self) -> None:
+        replies, cancels = list(self.replies.owed), self.cancels
         self.read()
-        pauses = delays(0.05, 1) if self._confirms_cancels else delays(1, 1)
-        replies, unaccounted = list(self.replies.owed), 0
+        pauses = cancels.pauses()
         while owed := self.replies.owed:
-            if not owed[0].interruptible:
-                await owed[0].wait()
-                continue
             reply = owed[0]
-            request = await request_cancel(self.address, self.cancel_key, self._poller)
-            if request and not self._confirms_cancels:
-                unaccounted += 1
-            elif request and not await request.answered():
+            if not reply.interruptible:
+                await reply.wait()
+                continue
+            if not await cancels.send(reply):
                 self.break_off("a cancel request was cut off, and might yet hit a later query")
             with trio.move_on_after(next(pauses)):
                 await reply.wait()
-        if unaccounted and unaccounted > sum(map(_was_cancelled, replies)):
-            self.break_off("a proxy may still hold a cancel request, which would hit a later query")
+        cancels.count_landed(replies)
+        if self.broken is None:
+            await cancels.wait_for_strays()
 
     def error(self) -> PoolError:
         """A new exception that says why the stream broke."""
@@ -151,22 +122,24 @@ class MessageStream:
         self.pause(False)
         self._on_broken()
 
-    async def aclose(self) -> bool:
+    async def aclose(self, last_words: bytes = b"") -> bool:
         """End the session and wait until the server has. True if it had nothing left to do."""
         was_sound = not self._hung_up.is_set()
         try:
             self.break_off("the connection was closed")
-            pauses = delays(0.05, 1)
+            cancels = self.cancels
+            pauses = cancels.pauses()
             # First, since a pooler forgets our key when we say goodbye.
             if self._left_work_running and was_sound:
-                await self._request_cancel()
+                await cancels.send(self)
+                await cancels.wait_for_strays()
             if not self._hung_up.is_set():
-                self.write(messages.TERMINATE)
+                self.write(last_words + messages.TERMINATE)
             while self._left_work_running and not self._hung_up.is_set():
                 with trio.move_on_after(next(pauses)):
                     await self._hung_up.wait()
                     break
-                await self._request_cancel()
+                await cancels.send(self)
             await self._hung_up.wait()
         finally:
             self.close()
@@ -182,10 +155,6 @@ class MessageStream:
             self._silence.drop_unsent()
             self._hang_up(reason)
         self._settling.cancel()
-
-    async def _request_cancel(self) -> None:
-        if request := await request_cancel(self.address, self.cancel_key, self._poller):
-            await request.answered()
 
     def silent_for(self) -> float:
         """Seconds for which the host has acknowledged nothing that we sent."""

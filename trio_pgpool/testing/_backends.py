@@ -50,7 +50,8 @@ class Backend(Peer):
         self.cancels_next_statement = False
         self._quirks = quirks
         self._statements = StatementCache() if "caches_statements" in quirks else None
-        self._last_request = b""  # its type, once it is wholly sent
+        self._last_request = b""  # its type
+        self._is_sending = False
         self._is_copying = False
         self._has_failed = False
 
@@ -63,9 +64,10 @@ class Backend(Peer):
             requests = [new for old in requests for new in cache.rewrite(old, definitions)]
         if self.cancels_next_statement and (failing := fail_first_statement(requests)):
             requests, self.cancels_next_statement = failing, False
-        self.is_busy, self._last_request = True, b""
+        # Noted first, since the reply may be read before `send_all` returns.
+        self.is_busy, self._is_sending, self._last_request = True, True, requests[-1][:1]
         await self.stream.send_all(b"".join(requests))
-        self._last_request = requests[-1][:1]
+        self._is_sending = False
 
     async def receive_replies(self) -> list[bytes]:
         """What the client is to get, up to the next CopyInResponse or ReadyForQuery."""
@@ -89,7 +91,7 @@ class Backend(Peer):
     async def roll_back(self) -> None:
         """For a client that has gone. Raises EOFError if it left in the middle of a request."""
         while self.is_busy:
-            if self._is_copying or self._last_request not in (b"Q", b"S"):
+            if self._is_copying or self._is_sending or self._last_request not in (b"Q", b"S"):
                 raise EOFError
             await self.receive_replies()
         # Not by send_requests, so that a late cancel request is left for the next client.

@@ -36,6 +36,7 @@ class _Client(Peer):
         self._asked = trio.Event()
         self._answered = trio.Event()
         self._open_copies = 0
+        self._is_simple_query = False  # the latest request, as opposed to one that ends in a Sync
 
     async def log_in(self, opening: bytes) -> bytes:
         """Relay up to the first ReadyForQuery. Returns the key that the client was given."""
@@ -68,7 +69,7 @@ class _Client(Peer):
                 nursery.start_soon(self._relay_replies, self.backend, pool, nursery.cancel_scope)
             with until_hang_up():
                 while True:
-                    messages = await self.receive(up_to=b"QSX")
+                    messages = await self.receive(up_to=b"QSXcf")
                     if pool and messages[-1].startswith(b"X"):
                         break
                     if pool and self.backend is None:
@@ -88,11 +89,17 @@ class _Client(Peer):
         assert self.backend
         self._answered = answered = trio.Event()
         self._asked.set()
-        self._open_copies -= sum(message[0] in b"cf" for message in messages)
+        last = messages[-1][:1]
+        is_answered = last in b"QS"
+        if is_answered:
+            self._is_simple_query = last == b"Q"
+        elif last in b"cf":
+            is_answered = self._is_simple_query and self._open_copies > 0
+            self._open_copies -= 1
         await self.backend.send_requests(messages, self._definitions)
         # The rest of the client's write waits, and may go to another session. During a COPY the
         # server answers no Sync.
-        if self._in_step and messages[-1][0] in b"QS" and self._open_copies <= 0:
+        if self._in_step and is_answered and self._open_copies <= 0:
             await answered.wait()
 
     async def _relay_replies(
