@@ -38,7 +38,10 @@ async def test_only_reads_that_can_reach_a_side_effect_take_a_second_trip(proxy,
         create extension pgcrypto;
         create aggregate in_c(*) (sfunc = gen_salt, stype = text, initcond = 'md5');
         create function step(bool) {TELLS};
+        create function count_up(int8) returns int8 strict return tell()::int;
         create aggregate telling(*) (sfunc = step, stype = bool);
+        create aggregate moving(*) (sfunc = int8inc, stype = int8, initcond = 0,
+            msfunc = count_up, minvfunc = count_up, mstype = int8, minitcond = 0);
 
         create function helper() returns text return current_setting('app.tenant', true);
         alter policy own on secrets using (tenant = helper());
@@ -50,7 +53,8 @@ async def test_only_reads_that_can_reach_a_side_effect_take_a_second_trip(proxy,
     two = ["calls", "on_a_view", "on_the_function", "built_in", "guarded", "remote", "parent"]
     expected = {f"table {name}": 2 for name in two} | {"select telling(*)": 2}
     expected |= {f"table {name}": 1 for name in ("secrets", "harmless", "items")}
-    expected |= {"select in_c(*)": 1}
+    expected |= {"select in_c(*)": 1, "select moving(*)": 2}
+    expected |= {"select schema_to_xml('pg_toast', true, true, '')": 2}
     async with open_pool(proxy.dsn, size=1) as pool:
         assert {sql: await trips(pool, proxy, sql) for sql in expected} == expected
 

@@ -38,6 +38,18 @@ async def test_a_block_that_only_read_exits_once_its_commit_is_sent(pool, proxy,
     assert await pool.fetchval("select current_user = session_user")
 
 
+async def test_a_read_of_anonymous_records_does_not_wait_for_its_commit(other, proxy):
+    await other("create type mood as enum ('calm')")
+    sql = "select (1, 'calm'::mood)"
+    async with open_pool(proxy.dsn, size=1) as pool:
+        for _ in range(3):
+            assert await pool.fetchval(sql) == (1, "calm")
+        await all_idle(pool)
+        fault = proxy.lose_reply(COMMIT)
+        assert await pool.fetchval(sql) == (1, "calm")
+        await fault.reached()
+
+
 @pytest.mark.parametrize(
     ("sql", "options"),
     [

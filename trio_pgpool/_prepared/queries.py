@@ -91,7 +91,8 @@ ROUTINES = f"""
             quote_ident(proname) || '()'
         FROM (
             SELECT aggfnoid::oid, (SELECT proname::text FROM pg_proc WHERE oid = aggfnoid),
-                'function', unnest(ARRAY[aggtransfn, aggfinalfn, aggcombinefn])::oid
+                'function', unnest(ARRAY[aggtransfn, aggfinalfn, aggcombinefn, aggmtransfn,
+                    aggminvtransfn, aggmfinalfn])::oid
             FROM pg_aggregate WHERE aggfnoid::{_ADDED}
             UNION ALL SELECT 0, oprname, 'operator', oprcode FROM pg_operator WHERE {_ADDED}
             UNION ALL SELECT 0, '::' || (SELECT typname FROM pg_type WHERE oid = casttarget),

@@ -50,7 +50,7 @@ class PreparedStatement:
     assessed_by: Effects | None = None  # which gave the next five
     effects: Effect
     is_read: bool  # it cannot write or notify
-    is_pure: bool  # and it may go out with its COMMIT
+    is_pure: bool  # and it has never written all the same
     is_plain: bool  # its transaction need not take note of it
     always_ask: bool
     declares_types = False  # each Parse names those of its parameters
@@ -109,8 +109,7 @@ class PreparedStatement:
         traits = self.traits
         self.assessed_by, self.effects = effects, effects.of(traits)
         self.is_read = traits.is_read and not (self.effects & ~Effect.SHADOWS or traits.effects)
-        # The types in an anonymous record may have to be looked up in its transaction.
-        self.is_pure = self.is_read and not (self.shared.wrote or self.has_records)
+        self.is_pure = self.is_read and not self.shared.wrote
         is_lossy = not (self.is_read or _SURVIVE_A_CAST.issuperset(self.description.parameters))
         self.always_ask = is_lossy or bool(self.probes)
         self.is_plain = not (

@@ -99,6 +99,7 @@ class Execution:
     _requests: list[bytes]
     _steps: list[Step]
     _only_reads = True
+    _has_records = False  # the types in one may have to be looked up before its transaction ends
     _checks: _Checks | None = None
 
     async def run(
@@ -198,6 +199,8 @@ class Execution:
         self._steps.append(step)
         if not statement.is_pure:
             self._only_reads = False
+        elif statement.has_records:
+            self._has_records = True
         return len(request)
 
     def _around_bind(
@@ -238,7 +241,7 @@ class Execution:
             if (
                 may_end
                 and route.orders_cancels
-                and not (session.has_begun or session.current.effects)
+                and not (session.has_begun or session.current.effects or self._has_records)
             ):
                 event = "read and end"
                 after = route.after_read(statements.watched_schema, statements.reset_discards_plans)
