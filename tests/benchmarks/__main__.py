@@ -20,7 +20,7 @@ from .stage import open_stage
 from .workloads import ROUTES, WORKLOADS
 
 # Modules with a `run(stage, rounds, seconds)`, imported only if they are asked for.
-SECTIONS = ["growth", "overload", "orm", "catalog", "failover"]
+SECTIONS = ["growth", "overload", "orm", "asyncio_and_threads", "catalog", "failover"]
 
 
 def parse_arguments():

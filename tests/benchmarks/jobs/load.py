@@ -19,7 +19,7 @@ async def transactions(runtime, client, workload, dsn, pooler, tasks=TASKS):
     cases = itertools.cycle(workload.cases())
     open_client = importlib.import_module(f"{__package__}.{client}").open_client
 
-    async def run_round(seconds):
+    async def run_round(seconds, tasks):
         latencies = []
 
         async def task():
@@ -35,11 +35,11 @@ async def transactions(runtime, client, workload, dsn, pooler, tasks=TASKS):
         await runtime.gather([task] * tasks)
         return watch.read(len(latencies)) | percentiles(latencies)
 
-    async def step(seconds, profile=False):
+    async def step(seconds, tasks=tasks, profile=False):
         if not profile:
-            return await run_round(seconds)
+            return await run_round(seconds, tasks)
         with cProfile.Profile() as profiler:
-            result = await run_round(seconds)
+            result = await run_round(seconds, tasks)
         text = io.StringIO()
         pstats.Stats(profiler, stream=text).strip_dirs().sort_stats("tottime").print_stats(45)
         return result | {"profile": text.getvalue().strip("\n")}
