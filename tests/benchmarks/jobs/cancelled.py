@@ -23,11 +23,11 @@ async def writes(runtime, client, dsn):
             async with pool.transaction() as tx:
                 await tx.execute(INSERT, number)
 
-    async def expire(timeout, at):
+    async def expire(limit, at):
         """The loop's own timers count whole milliseconds, which is longer than a write takes."""
         while perf_counter() < at:  # noqa: ASYNC110
             await asyncio.sleep(0)
-        timeout.reschedule(0)
+        limit.reschedule(0)
 
     async def step(count, in_block):
         told, rng, usual = {"done": [], "cancelled": []}, random.Random(0), 0.001
