@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _OPTION = "--pg-dsn"
 _HELP = "make trio_pgpool's test databases on this PostgreSQL server, not on a throwaway one"
 _CHANNEL = "trio_pgpool_channel"
+_POOL_SIZE = 4
 _DSN = pytest.StashKey[str]()
 _RUN = pytest.StashKey[Any]()
 _COPIES = pytest.StashKey[dict[str, Any]]()  # by the name of their template
@@ -178,7 +179,10 @@ async def pg_pool(pg_dsn: str, pg_pool_options: dict[str, Any]) -> AsyncIterator
     """A pool on this test's database."""
     from trio_pgpool import open_pool
 
-    async with open_pool(pg_dsn, **pg_pool_options) as pool:
+    # Most tests use one connection at a time, and each login costs more than a typical test.
+    async with open_pool(pg_dsn, **{"size": 1, **pg_pool_options}) as pool:
+        if "size" not in pg_pool_options:
+            pool._grow_on_demand(_POOL_SIZE)
         yield pool
 
 

@@ -24,6 +24,9 @@ import trio_pgpool
 from trio_pgpool import Statement, open_pool
 from trio_pgpool._sql.redaction import LONGEST_SUMMARY, LONGEST_TEXT, redact
 from trio_pgpool.otel import OpenTelemetry
+from trio_pgpool.sqlalchemy import create_engine
+
+from .support import all_idle
 
 POOL_NAME = "db.client.connection.pool.name"
 
@@ -474,3 +477,57 @@ def test_the_summary_is_a_command_and_its_table(sql, summary):
 def test_text_and_summary_are_bounded():
     query = redact("select from " + "t" * 1_000_000)
     assert (len(query.text), len(query.summary)) == (LONGEST_TEXT, LONGEST_SUMMARY)
+
+
+async def test_the_server_sees_each_transactions_trace(sdk, proxy):
+    shown = "select current_setting('application_name')"
+    telemetry = OpenTelemetry(propagate=True, tracer_provider=sdk.tracing)
+    trips = []
+    for options in ({}, {"telemetry": telemetry}):
+        async with open_pool(proxy.dsn + "?application_name=shop", size=1, **options) as pool:
+            await pool.fetchval(shown)
+            await all_idle(pool)
+            sdk.exporter.clear()
+            before = proxy.round_trips
+            names = [await pool.fetchval(shown)]
+            async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+                names.append(await tx.fetchval(shown))
+                assert pool.holders()[0].settings == {"app.tenant": "a"}
+            await all_idle(pool)
+            trips.append(proxy.round_trips - before)
+            assert await pool.fetchval(shown, autocommit=True) == "shop"
+    contexts = [span.context for span in sdk.spans("TRANSACTION")[:2]]
+    assert names == [f"00-{c.trace_id:032x}-{c.span_id:016x}-{c.trace_flags:02x}" for c in contexts]
+    assert trips[0] == trips[1]
+
+
+async def test_a_trace_is_no_queue_key_and_outlasts_no_transaction(sdk, pg_dsn):
+    telemetry = OpenTelemetry(propagate=True, tracer_provider=sdk.tracing)
+    async with open_pool(pg_dsn, size=2, max_per_key=1, telemetry=telemetry) as pool:
+        async with pool.transaction():
+            with pytest.raises(trio_pgpool.PoolDeadlock, match="max_per_key"):
+                await pool.fetchval("select 1")
+        async with create_engine(pool).connect() as connection:
+            names = set()
+            for _ in range(3):
+                await connection.exec_driver_sql("set app.tenant = 'a'")
+                names.add((await connection.exec_driver_sql("show application_name")).scalar())
+                await connection.commit()
+    assert len(names) == 3
+
+
+@pytest.mark.parametrize(
+    ("tenant", "recorded"),
+    [(None, None), ("App.Tenant", "acme"), ("role", "member"), ("search_path", "public")],
+)
+async def test_the_tenant_is_on_the_span_only_if_asked_for(sdk, pg_dsn, tenant, recorded):
+    providers = {"tracer_provider": sdk.tracing, "meter_provider": sdk.metering}
+    async with open_pool(pg_dsn, size=1, telemetry=OpenTelemetry(tenant=tenant, **providers)) as p:
+        settings = {"app.tenant": "acme", "search_path": ["public"]}
+        await p.with_options(settings=settings, role="member").fetchval("select 1")
+        await p.fetchval("select 1")
+    assert [span.attributes.get("tenant.id") for span in sdk.spans("TRANSACTION")] == [
+        recorded,
+        None,
+    ]
+    assert "tenant.id" not in repr(sdk.metrics())

@@ -1,6 +1,16 @@
 """A supervised PostgreSQL connection pool for Trio."""
 
-from ._config import HeldLock, Server, TransactionOptions, Types
+from ._config import (
+    HeldLock,
+    Isolation,
+    Json,
+    Password,
+    Server,
+    Settings,
+    Setup,
+    TransactionOptions,
+    Types,
+)
 from ._errors import (
     CommitUnknown,
     ConnectError,
@@ -16,40 +26,68 @@ from ._errors import (
     TransactionAborted,
     is_retryable,
 )
-from ._lanes import Lanes, LaneStatistics, open_lanes
+from ._lanes import Key, Lanes, LaneStatistics, open_lanes
 from ._listener import Gap, Notification, open_listener
 from ._lock import open_lock
-from ._pool import Pool, Ticket, open_pool
+from ._pool import Pool, PoolCopyInOptions, PoolCopyOutOptions, Ticket, open_pool
 from ._protocol import Column
-from ._supervisor import PoolStatistics, ServerStatistics
-from ._transaction import Cursor, Result, ServerReadOnly, Statement, Transaction
+from ._sql import Sql
+from ._supervisor import Holder, PoolStatistics, ServerStatistics, Telemetry
+from ._transaction import (
+    CopyInOptions,
+    CopyOutOptions,
+    Cursor,
+    Output,
+    Records,
+    Result,
+    ServerReadOnly,
+    Source,
+    Statement,
+    Transaction,
+)
 
 __all__ = [
     "Column",
     "CommitUnknown",
     "ConnectError",
     "ConnectionLost",
+    "CopyInOptions",
+    "CopyOutOptions",
     "Cursor",
     "Gap",
     "HeldLock",
+    "Holder",
+    "Isolation",
+    "Json",
+    "Key",
     "LaneError",
     "LaneStatistics",
     "Lanes",
     "LockLost",
     "Notification",
+    "Output",
+    "Password",
     "Pool",
     "PoolClosed",
+    "PoolCopyInOptions",
+    "PoolCopyOutOptions",
     "PoolDeadlock",
     "PoolError",
     "PoolOverloaded",
     "PoolStatistics",
     "PoolTimeout",
+    "Records",
     "Result",
     "RowCountError",
     "Server",
     "ServerReadOnly",
     "ServerStatistics",
+    "Settings",
+    "Setup",
+    "Source",
+    "Sql",
     "Statement",
+    "Telemetry",
     "Ticket",
     "Transaction",
     "TransactionAborted",

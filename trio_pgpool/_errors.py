@@ -41,7 +41,7 @@ class ConnectError(PoolError):
 class PoolTimeout(PoolError):
     """No connection came free within ``wait_timeout``. Retryable.
 
-    The message says which tasks hold the connections, or why the server is out of reach.
+    The message says which code holds the connections, or why the server is out of reach.
     """
 
     retryable = True

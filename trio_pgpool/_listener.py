@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from ssl import SSLContext
 from time import monotonic
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple
 import trio
 
 from ._config import Limits, Password, Server, check_count, for_own_connections, make_endpoint
+from ._mistakes import opener
 from ._session import Session
 from ._sql import quote_name
 from ._supervisor import LoginHooks, Supervisor, leave_clean, on_a_primary, require_dedicated
@@ -36,7 +36,7 @@ class Gap:
     """The connection was replaced, or the consumer fell a whole buffer behind."""
 
 
-@asynccontextmanager
+@opener
 async def open_listener(
     dsn: str | Server,
     *channels: str,

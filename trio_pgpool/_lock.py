@@ -17,7 +17,6 @@ import hashlib
 import math
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from ssl import SSLContext
 
 import asyncpg
@@ -36,6 +35,7 @@ from ._config import (
     make_endpoint,
 )
 from ._errors import ConnectError, LockLost, PoolError, describe
+from ._mistakes import opener
 from ._routes import ON_PRIMARY
 from ._session import Session
 from ._supervisor import (
@@ -72,7 +72,7 @@ _ID_BITS = 48
 _LONGEST_SILENCE = 2_000_000  # seconds; the server counts milliseconds in 32 bits
 
 
-@asynccontextmanager
+@opener
 async def open_lock(
     dsn: str,
     key: int | str,

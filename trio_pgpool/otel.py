@@ -6,12 +6,12 @@ import functools
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 
 import asyncpg
 
-from ._config import Endpoint, Host
+from ._config import Endpoint, Host, SchemaList, check_flag, check_settings
 from ._errors import PoolError, PoolTimeout, sole
 from ._sql import LONGEST_TEXT, redact
 from ._supervisor import PoolStatistics
@@ -35,6 +35,7 @@ _MANY = ("executemany", "fetchmany")
 _MOST_TEXTS = 32  # of a batch's different statements; reading more would hold up the event loop
 _OPERATIONS = {
     "savepoint": "SAVEPOINT",
+    "set": "SET",
     "copy_from_query": "COPY",
     "copy_from_table": "COPY",
     "copy_to_table": "COPY",
@@ -50,11 +51,15 @@ _open_pools_lock = threading.Lock()
 class OpenTelemetry:
     """Pass one as :func:`~trio_pgpool.open_pool`'s ``telemetry``. It can serve several pools.
 
-    No argument, setting value, SQL literal, error message or password is recorded.
+    No argument, SQL literal, error message or password is recorded, and no setting but ``tenant``.
 
     Args:
         name: The metrics' ``db.client.connection.pool.name``, by default ``host:port/database``
             of the pool's first server. Pools of one name are added up.
+        tenant: The name of the setting that holds the tenant, such as ``"app.tenant"`` or
+            ``"role"``. Its value is recorded on each transaction's span, as ``tenant.id``.
+        propagate: Set ``application_name`` to each transaction's W3C ``traceparent``, so that
+            ``pg_stat_activity`` and the server's log show its trace. It costs no round trip.
         tracer_provider: By default the global one, which may be set later.
         meter_provider: Likewise.
     """
@@ -63,11 +68,18 @@ class OpenTelemetry:
         self,
         *,
         name: str | None = None,
+        tenant: str | None = None,
+        propagate: bool = False,
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
     ) -> None:
         if not (name is None or isinstance(name, str)):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
+        if not (tenant is None or isinstance(tenant, str)):
+            raise TypeError(f"tenant must be the name of a setting, not {type(tenant).__name__}")
+        check_flag("propagate", propagate)
+        self._tenant = None if tenant is None else next(iter(check_settings({tenant: "-"})))
+        self._propagate = propagate
         if meter_provider is metrics.get_meter_provider():
             meter_provider = None  # it may be the stand-in for one that is set later
         self._name = name
@@ -155,8 +167,8 @@ class _Pool:
     def logged_in(self, endpoint: Endpoint, seconds: float) -> None:
         self.telemetry._create_time.record(seconds, self.attributes)
 
-    def transaction(self) -> _Transaction:
-        return _Transaction(self)
+    def transaction(self, settings: Mapping[str, str]) -> _Transaction:
+        return _Transaction(self, settings)
 
     def close(self) -> None:
         self.redact.cache_clear()
@@ -167,14 +179,16 @@ class _Pool:
 class _Transaction:
     """Its span is never made current: the task that ends it need not be the one that began it."""
 
-    def __init__(self, pool: _Pool) -> None:
+    def __init__(self, pool: _Pool, settings: Mapping[str, str]) -> None:
         self.telemetry = pool.telemetry
         self.server: _Attributes = {"db.system.name": "postgresql"}
         self.redact = pool.redact
         self._pool = pool.attributes
-        self._span = self.telemetry._tracer.start_span(
-            "TRANSACTION", attributes=self.server | self._pool
-        )
+        attributes = self.server | self._pool
+        if tenant := settings.get(self.telemetry._tenant or ""):
+            attributes["tenant.id"] = tenant.first if isinstance(tenant, SchemaList) else tenant
+        self._span = self.telemetry._tracer.start_span("TRANSACTION", attributes=attributes)
+        self.application_name = _traceparent(self._span) if self.telemetry._propagate else None
         self.context = trace.set_span_in_context(self._span)
         self._asked_at = perf_counter()
         self._lent_at: float | None = None
@@ -267,6 +281,14 @@ class _Statement:
             trace.set_span_in_context(self._span),
         )
         _end(self._span, failure)
+
+
+def _traceparent(span: trace.Span) -> str | None:
+    """Its 55 characters fit into `application_name`. A comment would make each statement new."""
+    context = span.get_span_context()
+    if not context.is_valid:
+        return None
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
 
 
 def _end(span: trace.Span, failure: _Attributes) -> None:

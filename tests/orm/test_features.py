@@ -341,7 +341,7 @@ async def test_bad_arguments_name_their_cause(pg_pool):
         (lambda: Session(engine, settings={"app.tenant": None}), "app.tenant must be"),
         (lambda: Session(engine, tenant="a"), "tenant"),
         (lambda: Session(engine, within=pg_pool), "within must be"),
-        (lambda: Session(engine, within=tx, role="app"), "role: with within="),
+        (lambda: Session(engine, within=tx, read_only=True), "read_only: with within="),
         (lambda: engine.connect(tenant="a"), "tenant"),
     ]:
         with pytest.raises(TypeError, match=message):

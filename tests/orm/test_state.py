@@ -193,7 +193,7 @@ async def test_an_engines_execution_options_lie_under_its_users(engine, pool, us
     with pytest.raises(TypeError, match="role must be a str"):
         engine.execution_options(role=1)
     with pytest.raises(TypeError, match="with within="):
-        user(updated, within=pool.transaction())
+        user(updated.execution_options(read_only=True), within=pool.transaction())
 
 
 async def test_replica_as_an_execution_option_picks_the_replica(pg_dsn):

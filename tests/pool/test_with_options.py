@@ -5,12 +5,10 @@ import io
 import asyncpg
 import pytest
 import trio
-from sqlalchemy import text
+from sqlalchemy import event, text
 
-from trio_pgpool import PoolTimeout, Statement, open_pool
+from trio_pgpool import PoolDeadlock, Statement, open_pool
 from trio_pgpool.sqlalchemy import Session, create_engine
-
-from ..support import held
 
 SECRETS = "select string_agg(secret, ',') from secrets"
 STATE = """select concat_ws(' ', current_user, current_setting('app.tenant', true),
@@ -75,20 +73,25 @@ async def test_bad_options_are_refused_when_the_handle_is_made(pg_pool):
 
 
 async def test_a_handle_takes_its_tenants_turn(pg_dsn):
-    async with open_pool(pg_dsn, size=2, max_per_key=1, wait_timeout=0.05) as pool:
+    async with open_pool(pg_dsn, size=2, max_per_key=1) as pool:
         named = tenant(pool, "b", queue_key="key")
         for handle, options in [
             (tenant(pool, "a"), {"settings": {"app.tenant": "a"}, "role": "member"}),
             (named.with_options(settings={"app.user": "ann"}), {"queue_key": "key"}),
         ]:
-            async with held(pool, **options):
+            async with pool.transaction(**options):
                 for call_options in ({}, {"read_only": True}):
-                    with pytest.raises(PoolTimeout, match="max_per_key"):
+                    with pytest.raises(PoolDeadlock, match="max_per_key"):
                         await handle.fetchval("select 1", **call_options)
 
 
 async def test_an_engine_takes_a_handle(pg_pool):
     engine = create_engine(tenant(pg_pool, "a", read_only=True))
+
+    @event.listens_for(engine.sync_engine, "connect")
+    def set_default(connection, record):
+        connection.cursor().execute("set app.tenant = 'b'")
+
     async with Session(engine) as session:
         for _ in range(2):
             assert await session.scalar(text(SECRETS)) == "of a"

@@ -120,7 +120,7 @@ async def test_an_outside_holder_that_overstays_is_stopped_and_reported(dsn, adm
         await waiting_for(admin)
     await quiet(admin)
     assert await stored(admin) == []
-    assert "unfinished transactions of 'overstayer'" in caplog.text
+    assert "unfinished transactions. Held by:\n  'overstayer'" in caplog.text
 
 
 async def test_closing_over_an_unanswered_commit_tells_its_caller(proxy):

@@ -28,11 +28,13 @@ async def test_waiters_are_served_oldest_first(pg_dsn):
     assert served == [number for number in range(200) if number % 3]
 
 
-async def test_a_timeout_names_the_holders(pg_dsn):
+async def test_a_timeout_names_the_holders(pg_dsn, steady_catalog):
     async with open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool:
         async with held(pool):
             for _ in range(2):
-                with pytest.raises(PoolTimeout, match=r"All 1 are busy.*'holder' for \d") as caught:
+                with pytest.raises(
+                    PoolTimeout, match=r"(?s)All 1 are busy.*'holder' for \d"
+                ) as caught:
                     await pool.execute("select")
         assert caught.value.retryable
         assert (pool.statistics().timeouts, pool.statistics().tasks_waiting) == (2, 0)

@@ -1,5 +1,6 @@
 """The pytest plugin, in pytest runs of their own."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,15 @@ def test_server(pg_server, worker_id, n):
     assert (pytester.path / "migrations").read_text() == "ran\n"
     (data_dir,) = set((pytester.path / "servers").read_text().splitlines())
     assert not Path(data_dir).exists()
+
+
+async def test_the_pool_logs_in_once_and_has_four_connections_when_they_are_needed(pg_pool):
+    assert await pg_pool.fetchval("select 1") == 1
+    assert (pg_pool.statistics().size, pg_pool.statistics().logins) == (4, 1)
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(4):
+            await stack.enter_async_context(pg_pool.transaction())
+        assert len({holder.pid for holder in pg_pool.holders()}) == 4
 
 
 def test_overrides_in_trio_mode(pytester, own_server):

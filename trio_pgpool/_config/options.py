@@ -180,6 +180,7 @@ class Limits:
     max_lifetime: float | None = None
     max_per_key: int | None = None
     idle_timeout: float | None = None
+    warn_after: float | None = None
 
     def __post_init__(self) -> None:
         check_seconds("wait_timeout", self.wait_timeout)
@@ -192,6 +193,8 @@ class Limits:
             check_count("max_per_key", self.max_per_key)
         if self.idle_timeout is not None:
             check_seconds("idle_timeout", self.idle_timeout)
+        if self.warn_after is not None:
+            check_seconds("warn_after", self.warn_after)
         if not isinstance(self.reconnect_delay, tuple | list) or len(self.reconnect_delay) != 2:
             raise TypeError("reconnect_delay must be a pair: the first and the longest delay")
         first, longest = self.reconnect_delay

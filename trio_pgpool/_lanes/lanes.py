@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from ssl import SSLContext
 from time import monotonic
@@ -32,6 +32,7 @@ from .._config import (
 )
 from .._errors import LaneError, PoolClosed, describe, involves, is_only
 from .._log import logger
+from .._mistakes import opener
 from .._supervisor import Supervisor
 from .._transaction import column_names, destination, detached, freeze_row, freeze_rows
 from .._values import Row, refuse_table
@@ -42,7 +43,7 @@ from .writer import Writer
 _TURN_SECONDS = 0.001  # for which `send` may go on without letting other tasks run
 
 
-@asynccontextmanager
+@opener
 async def open_lanes(
     dsn: str | Server,
     table: str,

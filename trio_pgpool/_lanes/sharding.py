@@ -10,7 +10,7 @@ from uuid import UUID
 from .._bulk import KeyColumn
 from .._values import Row
 
-Key: TypeAlias = "str | bytes | int | UUID | tuple[Key, ...]"
+Key: TypeAlias = str | bytes | int | UUID | tuple["Key", ...]
 
 
 def stable_hash(key: Key) -> int:

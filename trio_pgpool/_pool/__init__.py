@@ -1,5 +1,5 @@
 """`open_pool`, and the pool that it gives."""
 
 from .open import open_pool
-from .pool import Pool
+from .pool import Pool, PoolCopyInOptions, PoolCopyOutOptions
 from .tickets import Submissions, Ticket

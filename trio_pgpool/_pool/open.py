@@ -1,7 +1,6 @@
 """`open_pool`: its options, and the pool's life."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from ssl import SSLContext
 
 import trio
@@ -20,12 +19,13 @@ from .._config import (
     make_endpoint,
 )
 from .._errors import is_only
+from .._mistakes import opener
 from .._supervisor import Supervisor, Telemetry
 from .pool import Pool
 from .tickets import Submissions
 
 
-@asynccontextmanager
+@opener
 async def open_pool(
     *servers: str | Server,
     size: int = 4,
@@ -39,6 +39,7 @@ async def open_pool(
     max_waiting: int = 10_000,
     max_per_key: int | None = None,
     idle_timeout: float | None = None,
+    warn_after: float | None = 10,
     connect_timeout: float | None = None,
     reconnect_delay: tuple[float, float] = (0.05, 5),
     health_interval: float = 10,
@@ -73,6 +74,8 @@ async def open_pool(
         max_per_key: The most connections that one ``queue_key`` may hold, of all servers together.
         idle_timeout: A connection unused for this long logs out, and logs in again when a request
             finds no free one. Pings do not count as use.
+        warn_after: A transaction that is open for longer is logged once, with the line that
+            opened it and its last statement. ``None`` turns that off.
         connect_timeout: The time that each host gets for a login: 10 seconds, unless the
             connection string names another.
         reconnect_delay: The first and the longest back-off between logins, jittered.
@@ -112,6 +115,7 @@ async def open_pool(
         max_lifetime=max_lifetime,
         max_per_key=max_per_key,
         idle_timeout=idle_timeout,
+        warn_after=warn_after,
     )
     pool_settings = check_settings(settings, role)
 

@@ -1,7 +1,7 @@
 """The pool that users hold."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack, overload
 
 import asyncpg
 import trio
@@ -17,9 +17,10 @@ from .._config import (
     check_settings,
 )
 from .._errors import PoolOverloaded, PoolTimeout, involves, is_retryable
+from .._mistakes import POOL_METHODS, explaining
 from .._sql import Sql, resolve
 from .._steps import run_steps
-from .._supervisor import PoolStatistics, Supervisor
+from .._supervisor import Holder, PoolStatistics, Supervisor
 from .._transaction import (
     CopyInOptions,
     CopyOutOptions,
@@ -44,12 +45,12 @@ _RETRY_DELAYS = (0.02, 1.0)
 _WITHOUT_A_TRANSACTION = ("settings", "role", "queue_key")
 
 
-class _Out(CopyOutOptions, TransactionOptions, total=False):
-    pass
+class PoolCopyOutOptions(CopyOutOptions, TransactionOptions, total=False):
+    """The options of the pool's ``copy_from_*`` calls: COPY's, and the transaction's."""
 
 
-class _In(CopyInOptions, TransactionOptions, total=False):
-    pass
+class PoolCopyInOptions(CopyInOptions, TransactionOptions, total=False):
+    """The options of :meth:`Pool.copy_to_table`: COPY's, and the transaction's."""
 
 
 class Pool:
@@ -71,6 +72,9 @@ class Pool:
         self._submissions = submissions
         self._defaults = defaults
         self._own_settings = own_settings  # those from `with_options`, the role among them
+
+    if not TYPE_CHECKING:
+        __getattr__ = explaining(POOL_METHODS)
 
     def __repr__(self) -> str:
         now = self.statistics()
@@ -324,7 +328,7 @@ class Pool:
         output: Output,
         columns: Sequence[str] | None = None,
         schema_name: str | None = None,
-        **options: Unpack[_Out],
+        **options: Unpack[PoolCopyOutOptions],
     ) -> str:
         """:meth:`Transaction.copy_from_table` as a transaction of its own."""
         transaction, rest = self._for_copy(options)
@@ -334,7 +338,7 @@ class Pool:
             )
 
     async def copy_from_query(
-        self, sql: Sql, /, *args: Any, output: Output, **options: Unpack[_Out]
+        self, sql: Sql, /, *args: Any, output: Output, **options: Unpack[PoolCopyOutOptions]
     ) -> str:
         """:meth:`Transaction.copy_from_query` as a transaction of its own."""
         transaction, rest = self._for_copy(options)
@@ -350,7 +354,7 @@ class Pool:
         columns: Sequence[str] | None = None,
         schema_name: str | None = None,
         where: str | None = None,
-        **options: Unpack[_In],
+        **options: Unpack[PoolCopyInOptions],
     ) -> str:
         """:meth:`Transaction.copy_to_table` as a transaction of its own."""
         transaction, rest = self._for_copy(options)
@@ -393,6 +397,10 @@ class Pool:
         """The state of the connections now, and totals since the pool opened."""
         return self._supervisor.statistics()
 
+    def holders(self) -> list[Holder]:
+        """The transactions that have a connection now, the longest first."""
+        return self._supervisor.holders()
+
     async def wait_ready(self) -> None:
         """Return once a writable connection is logged in, be it busy or idle.
 
@@ -408,6 +416,11 @@ class Pool:
         """
         check_count("size", size)
         self._supervisor.resize(size)
+        self._submissions.resized()
+
+    def _grow_on_demand(self, size: int) -> None:
+        """For the pytest plugin: like `resize`, but a connection logs in only when it is needed."""
+        self._supervisor.resize(size, on_demand=True)
         self._submissions.resized()
 
     def recycle(self) -> None:
@@ -439,7 +452,8 @@ class Pool:
         check_flag("autocommit", flag)
         if into is not None:
             check_into(into)
-        state, (text, values) = self._single_call(options), resolve(sql, args)
+        begin, (text, values) = self._defaults.with_options(options), resolve(sql, args)
+        state = TransactionState(self._supervisor, begin, is_single_call=True, is_autocommit=True)
         for name, value in self._defaults.merged(options).items():
             if value and name not in _WITHOUT_A_TRANSACTION:
                 raise ValueError(f"{name} needs a transaction, which autocommit=True forgoes")

@@ -10,7 +10,7 @@ import trio
 
 from .._errors import PoolClosed, describe
 from .._log import logger
-from .._supervisor import Supervisor, Turns
+from .._supervisor import Site, Supervisor, Turns, act_for, call_site
 from .._transaction import Result
 
 Batch: TypeAlias = Callable[[], Awaitable[list[Result]]]
@@ -68,14 +68,20 @@ class Submissions:
             raise PoolClosed("the pool has closed, so the batch was not accepted")
         ticket = Ticket(lambda read: self._unread.pop(read, None))
         self._unfinished.add(ticket)
-        run = functools.partial(self._run, ticket, batch, key, free_room)
+        run = functools.partial(self._run, ticket, batch, key, call_site(), free_room)
         self._supervisor.start_task(run, "submitted batch")
         return ticket
 
     @trio.lowlevel.enable_ki_protection
     async def _run(
-        self, ticket: Ticket, batch: Batch, key: Hashable, free_room: Callable[[], None]
+        self,
+        ticket: Ticket,
+        batch: Batch,
+        key: Hashable,
+        site: Site | None,
+        free_room: Callable[[], None],
     ) -> None:
+        act_for(trio.lowlevel.current_task(), site)
         try:
             end_turn = await self._turns.acquire(key)
             try:

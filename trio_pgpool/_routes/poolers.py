@@ -206,7 +206,7 @@ class Pgpool(PgpoolRaw):
     def _with_settings(
         self, first: Commands, settings: dict[str, str], *, is_local: bool
     ) -> Commands:
-        return first + set_commands(settings, is_local=is_local) + self._require_schema(settings)
+        return first + set_commands(settings, is_local=is_local) + self.require_schema(settings)
 
     def _body_of_reset(self, discards_plans: bool, *, full: bool) -> list[str]:
         # Under a serializable default, a standby would refuse DISCARD ALL, which undoes this.

@@ -180,6 +180,10 @@ class Route:
         """What goes in front of each later flight of a transaction."""
         return NO_COMMANDS
 
+    def change_settings(self, settings: dict[str, str]) -> Commands:
+        """In the middle of a transaction."""
+        return self._with_settings(NO_COMMANDS, settings, is_local=True)
+
     def _with_settings(
         self, first: Commands, settings: dict[str, str], *, is_local: bool
     ) -> Commands:
@@ -196,12 +200,12 @@ class Route:
                 count += 1
         all_of_them = Commands(request, reply, count)
         if path is not None:
-            all_of_them += self._require_schema(settings)
+            all_of_them += self.require_schema(settings)
             if is_path_last:
                 all_of_them += Commands(bind("search_path", path), self._set_config_reply, 1)
         return all_of_them
 
-    def _require_schema(self, settings: dict[str, str]) -> Commands:
+    def require_schema(self, settings: dict[str, str]) -> Commands:
         path = settings.get("search_path")
         if isinstance(path, SchemaList):
             return self._command(_REQUIRE_SCHEMA, path.first)

@@ -7,6 +7,7 @@ from .describe import describe_afresh
 from .ending import clean_up, commit, recover
 from .execution import Execution, FirstRow, Outcome, WithoutRows
 from .leftovers import TO_DEFAULTS
+from .local_settings import override_settings, restore_settings
 from .portal import Portal
 from .read_only import refused_as_read_only, says_read_only
 from .script import run_script, savepoint, send_alone

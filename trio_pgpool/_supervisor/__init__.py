@@ -12,6 +12,7 @@ from .dedicated import (
     process_id,
     require_dedicated,
 )
+from .holders import Holder
 from .statistics import PoolStatistics, ServerStatistics
 from .supervisor import Supervisor
 from .telemetry import Telemetry, TransactionObserver

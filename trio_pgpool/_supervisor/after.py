@@ -6,14 +6,15 @@ from .._backoff import delays
 from .._config import BeginOptions
 from .._connect import Position, read_progress_and_hold, spreads_reads
 from .._errors import ConnectionLost, PoolTimeout
-from .checkout import Checkout
+from .checkout import Borrower, Checkout
 from .dispatcher import Dispatcher
 from .positions import PRIMARY_ONLY
 
 
 async def check_out_after(
-    dispatcher: Dispatcher, options: BeginOptions, wait_timeout: float, *, background: bool
+    dispatcher: Dispatcher, borrower: Borrower, wait_timeout: float
 ) -> Checkout:
+    options = borrower.options
     assert options.after is not None
     position = Position.from_token(options.after)
     # A standby has no serializable level, and whether a read works must not depend on the lag.
@@ -21,7 +22,7 @@ async def check_out_after(
     on_primary, pauses = needs_primary, delays(0.05, 0.5)
     give_up_at = trio.current_time() + wait_timeout
     while True:
-        checkout = await dispatcher.check_out(options, background=background, on_primary=on_primary)
+        checkout = await dispatcher.check_out(borrower, on_primary=on_primary)
         is_replica, may_serve = checkout.worker.server.endpoint.replica, False
         try:
             if is_replica:

@@ -6,11 +6,11 @@ import math
 from typing import Protocol
 
 import trio
-from trio.lowlevel import Task
 
 from .._config import Limits
 from .._errors import PoolClosed
 from .._session import Session
+from .caller import Caller
 from .checkout import Checkout
 from .server_state import ServerState
 from .wait_queue import WaitQueue
@@ -43,10 +43,10 @@ class RequestChannel:
     """
 
     def __init__(
-        self, limits: Limits, holders: dict[Task, int], siblings: list[RequestChannel]
+        self, limits: Limits, holders: dict[Caller, int], siblings: list[RequestChannel]
     ) -> None:
         self.queue: WaitQueue[Checkout] = WaitQueue(limits.max_per_key)
-        self.holders = holders  # how many of the pool's connections each task holds
+        self.holders = holders  # how many of the pool's connections each caller holds
         self.siblings = siblings  # all the pool's channels
         self.workers: list[Receiver] = []
         self.parked: dict[Receiver, None] = {}  # those that are logged in and free

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Hashable
+from collections.abc import Awaitable
 from typing import Protocol
 
 import trio
 from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
+from .._config import BeginOptions
 from .._session import Session, UnansweredCommit
 from .._wake import NOTHING
+from .caller import Caller, Site, agent
 from .server_state import ServerState
 from .wait_queue import Waiter, WaitQueue
 
@@ -19,16 +21,27 @@ class Lender(Protocol):
 
     server: ServerState
 
+    @property
+    def backend_pid(self) -> int | None: ...
     def take_back(self, checkout: Checkout) -> None: ...
     def wake(self) -> None: ...
     async def settle(self, commit: UnansweredCommit) -> None: ...
+
+
+class Borrower(Protocol):
+    """The transaction that asks for a session."""
+
+    options: BeginOptions
+    background: bool  # submitted work, which may still start while the pool closes
+    site: Site | None  # where the user's code opened it, if it has taken note of that
+    last_call: tuple[str, object]  # the name of the method, and its SQL
 
 
 class Queued(Protocol):
     """The channel in which a request waits."""
 
     queue: WaitQueue[Checkout]
-    holders: dict[Task, int]
+    holders: dict[Caller, int]
 
 
 class Checkout(Waiter):
@@ -39,8 +52,9 @@ class Checkout(Waiter):
     """
 
     __slots__ = (
-        *("_cleaned", "_is_asleep", "background", "channel", "dropped", "is_answered"),
-        *("needs_cleanup", "refusal", "released", "session", "task", "worker"),
+        *("_cleaned", "_is_asleep", "background", "borrower", "caller", "channel", "dropped"),
+        *("is_answered", "needs_cleanup", "refusal", "released", "session", "site", "task"),
+        "worker",
     )
 
     # Once it is granted:
@@ -48,22 +62,20 @@ class Checkout(Waiter):
     session: Session
 
     def __init__(
-        self,
-        channel: Queued,
-        task: Task,
-        key: Hashable,
-        now: float,
-        deadline: float,
-        *,
-        background: bool,
+        self, channel: Queued, task: Task, borrower: Borrower, now: float, deadline: float
     ) -> None:
         self.channel = channel
         self.task = task
-        self.key = key
+        self.borrower: Borrower | None = borrower
+        self.caller: Caller = task
+        self.site = borrower.site
+        if (acting := agent.get()) is not None and acting.task is task:
+            _, self.caller, self.site = acting
+        self.key = borrower.options.queue_key
         self.arrived_at = now
         self.deadline = deadline
-        self.nested = task in channel.holders
-        self.background = background  # submitted work, which may still start while the pool closes
+        self.nested = self.caller in channel.holders
+        self.background = borrower.background
         self.is_answered = self._is_asleep = False
         self.refusal: Exception | None = None
 
@@ -98,19 +110,20 @@ class Checkout(Waiter):
         self.released = self.needs_cleanup = False
         self.dropped = False  # a finalizer has scheduled its rollback
         self._cleaned: trio.Event | None = None
-        holders, task = self.channel.holders, self.task
-        holders[task] = holders.get(task, 0) + 1
+        holders, caller = self.channel.holders, self.caller
+        holders[caller] = holders.get(caller, 0) + 1
         if self._is_asleep:
-            reschedule(task, NOTHING)
+            reschedule(self.task, NOTHING)
 
     # While it holds the session.
 
     def release(self) -> None:
         """From here on, the session may be another transaction's."""
         self.released = True
+        self.borrower = None  # it refers to us, and a cycle would wait for the garbage collector
         holders = self.channel.holders
-        if count := holders.pop(self.task) - 1:
-            holders[self.task] = count
+        if count := holders.pop(self.caller) - 1:
+            holders[self.caller] = count
         self.worker.take_back(self)
 
     def mark_dropped(self) -> None:

@@ -9,18 +9,19 @@ from typing import NoReturn
 import trio
 from trio import current_effective_deadline
 from trio.lowlevel import (
-    Task,
     checkpoint,
     checkpoint_if_cancelled,
     current_task,
     enable_ki_protection,
 )
 
-from .._config import BeginOptions, Limits
+from .._config import Limits
 from .._fork import inherited_by_fork, tell_of_forks
 from . import refusals
+from .abandoned import AbandonedWaits
+from .caller import Caller
 from .channel import Receiver, RequestChannel, channel_of, pool_closed
-from .checkout import Checkout
+from .checkout import Borrower, Checkout
 from .server_state import ServerState
 
 _TIMEOUTS_PER_TURN = 100
@@ -28,7 +29,7 @@ _TIMEOUTS_PER_TURN = 100
 
 class Dispatcher:
     def __init__(self, limits: Limits) -> None:
-        holders: dict[Task, int] = {}
+        holders: dict[Caller, int] = {}
         self._channels: list[RequestChannel] = []
         self.writes = RequestChannel(limits, holders, self._channels)
         self.reads = RequestChannel(limits, holders, self._channels)  # for replicas
@@ -36,6 +37,7 @@ class Dispatcher:
         self.writes.queue.share_limit(self.reads.queue)
         self.closing = False
         self.timeouts = self.overloads = 0
+        self.abandoned = AbandonedWaits()
         self.lent = Counter[ServerState]()  # how often a connection to each server was
         self._is_closed = False  # also to submitted work
         self._limits = limits
@@ -65,40 +67,44 @@ class Dispatcher:
                 "trio.from_thread"
             )
 
-    async def check_out(
-        self, options: BeginOptions, *, background: bool, on_primary: bool = False
-    ) -> Checkout:
+    async def check_out(self, borrower: Borrower, *, on_primary: bool = False) -> Checkout:
         """It checks for cancellation, but lets other tasks run only if it has to wait."""
-        if self.closing and (self._is_closed or not background):
+        if self.closing and (self._is_closed or not borrower.background):
             raise pool_closed()
         if get_ident() != self._thread:
             self.check_thread()
         channel = self.writes
-        if options.replica and not on_primary:
+        if borrower.options.replica and not on_primary:
             self.reads.note_demand(self._now())
             if self.reads.is_available:
                 channel = self.reads
         deadline = current_effective_deadline()
         if deadline == -inf:  # a cancelled task must take nobody's place
             await checkpoint_if_cancelled()
-        task, now = current_task(), self._now()
-        request = Checkout(channel, task, options.queue_key, now, deadline, background=background)
+        now = self._now()
+        request = Checkout(channel, current_task(), borrower, now, deadline)
         channel.queue.add(request)
         if channel.parked or channel.resting:
             self.lend(channel, now)
         if not request.is_answered:
-            task.custom_sleep_data = request  # for `is_deadlocked`
+            request.caller.custom_sleep_data = request  # for `is_deadlocked`
             if refusals.is_deadlocked(request, channel):
                 request.refuse(refusals.deadlock(request))
             elif self.tasks_waiting > self._limits.max_waiting:
                 self._shed(request)
             if request.is_answered:
-                task.custom_sleep_data = None
+                request.caller.custom_sleep_data = None
                 await checkpoint()  # or a caller that tries again at once would starve the others
             else:
                 if not channel.timer_is_set:
                     channel.set_timer(request)
-                await request.answered()
+                try:
+                    await request.answered()
+                except trio.Cancelled:
+                    self.abandoned.note(request)
+                    raise
+                finally:
+                    request.caller.custom_sleep_data = None
         if request.refusal is not None:
             raise request.take_refusal()
         return request

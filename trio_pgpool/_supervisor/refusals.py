@@ -5,11 +5,10 @@ No message shows a key: by default it is made of settings, whose values may be s
 
 from collections import Counter
 
-import trio
-
 from .._errors import PoolDeadlock, PoolOverloaded, PoolTimeout
 from .channel import Receiver, RequestChannel, channel_of
 from .checkout import Checkout
+from .holders import held_by
 from .worker_states import RETIRING, UP
 
 
@@ -18,7 +17,7 @@ def is_deadlocked(request: Checkout, channel: RequestChannel) -> bool:
     if not request.nested:
         # It can still hold a connection of another pool. This look is all that most requests pay.
         held = channel.workers[0].checkout
-        if held is None or held.released or type(held.task.custom_sleep_data) is not Checkout:
+        if held is None or held.released or type(held.caller.custom_sleep_data) is not Checkout:
             return False
     stuck, channels = {request}, list(channel.siblings)
     for one in channels:
@@ -55,7 +54,7 @@ def _wanted_by_holder(worker: Receiver) -> Checkout | None:
     held = worker.checkout
     if held is None or held.released or held.dropped:
         return None
-    wanted = held.task.custom_sleep_data
+    wanted = held.caller.custom_sleep_data
     return wanted if type(wanted) is Checkout and wanted in wanted.channel.queue.waiters else None
 
 
@@ -63,7 +62,7 @@ def deadlock(request: Checkout) -> PoolDeadlock:
     which = " that its queue_key may hold (max_per_key)" if _is_at_limit(request) else ""
     return PoolDeadlock(
         f"every connection{which} is held by a task that waits for another one; pass the open "
-        f"transaction down instead of starting a second. {_holders(channel_of(request).workers)}"
+        f"transaction down instead of starting a second. {held_by(channel_of(request).workers)}"
     )
 
 
@@ -75,11 +74,14 @@ def overloaded(waiting: int, of_that_key: int) -> PoolOverloaded:
 
 
 def timeout(seconds: float, request: Checkout) -> PoolTimeout:
+    return PoolTimeout(f"no connection within {seconds:g} s (wait_timeout). {why_waiting(request)}")
+
+
+def why_waiting(request: Checkout) -> str:
     workers = channel_of(request).workers
-    opening = f"no connection within {seconds:g} s (wait_timeout)."
     for server in dict.fromkeys(worker.server for worker in workers):
         if silence := server.silence():
-            return PoolTimeout(f"{opening} {silence}.")
+            return f"{silence}."
     down = [w.server for w in workers if not (w.state in UP or w in channel_of(request).resting)]
     if _is_at_limit(request):
         cause = (
@@ -94,7 +96,7 @@ def timeout(seconds: float, request: Checkout) -> PoolTimeout:
         cause = f"The server is unreachable for {len(down)} of {len(workers)}: {'; '.join(causes)}."
     else:
         cause = f"All {len(workers)} are busy: shorten the transactions or raise size."
-    return PoolTimeout(" ".join(filter(None, (opening, cause, _keys(request), _holders(workers)))))
+    return " ".join(filter(None, (cause, _keys(request), held_by(workers))))
 
 
 def _is_at_limit(request: Checkout) -> bool:
@@ -112,10 +114,3 @@ def _keys(request: Checkout) -> str:
     if group is request.group:
         return "One queue_key holds all that are in use: this transaction's own."
     return "One queue_key holds all that are in use, and not this transaction's: see max_per_key."
-
-
-def _holders(workers: list[Receiver]) -> str:
-    starts = sorted((w.checkout.served_at, w.checkout.task.name) for w in workers if w.checkout)
-    now = trio.current_time()
-    held = ", ".join(f"{name!r} for {now - since:.1f} s" for since, name in starts[:10])
-    return held and f"Held by {held}."

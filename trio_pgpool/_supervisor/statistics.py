@@ -36,7 +36,7 @@ class _Counts:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerStatistics(_Counts):
-    """One server's part of a pool: the counts of :class:`PoolStatistics` but for its last three."""
+    """One server's part of a pool: the counts of :class:`PoolStatistics` but for its last four."""
 
     name: str
     """Its hosts and database."""
@@ -52,6 +52,8 @@ class PoolStatistics(_Counts):
     """Total of the :exc:`PoolTimeout` errors."""
     overloads: int
     """Total of the :exc:`PoolOverloaded` errors."""
+    abandoned: int
+    """Total of the tasks that were cancelled while they waited for a connection."""
     servers: tuple[ServerStatistics, ...]
     """In the order given to :func:`open_pool`."""
 
@@ -72,6 +74,7 @@ def pool_statistics(
         tasks_waiting=dispatcher.tasks_waiting,
         timeouts=dispatcher.timeouts,
         overloads=dispatcher.overloads,
+        abandoned=dispatcher.abandoned.total,
         servers=parts,
     )
 

@@ -15,6 +15,7 @@ from .._transport import Poller
 from .channel import pool_closed
 from .connection import Connection, LoginHooks
 from .dispatcher import Dispatcher
+from .holders import Holder, held_by, holders_of
 from .positions import position_token
 from .server_state import ServerState, introduce
 from .statistics import PoolStatistics, pool_statistics
@@ -87,8 +88,8 @@ class Supervisor:
         for worker in free[:1] or workers:
             worker.review()
 
-    def resize(self, size: int) -> None:
-        """Of each server that has no size of its own."""
+    def resize(self, size: int, *, on_demand: bool = False) -> None:
+        """Of each server that has no size of its own. `on_demand` workers log in when needed."""
         if self.closing:
             raise pool_closed()
         for server in self._servers:
@@ -102,7 +103,7 @@ class Supervisor:
             for worker in workers[size:]:
                 worker.retire()
             for _ in range(size - len(workers)):
-                worker = self._add_worker(server)
+                worker = self._add_worker(server, on_demand=on_demand)
                 self._nursery.start_soon(self._run_worker, worker, name=worker.name)
         self._on_change()
 
@@ -110,12 +111,19 @@ class Supervisor:
     def writable_size(self) -> int:
         return sum(worker.state not in RETIRING for worker in self.dispatcher.writes.workers)
 
-    def _add_worker(self, server: ServerState) -> Worker:
+    def _add_worker(self, server: ServerState, *, on_demand: bool = False) -> Worker:
         channel = self.dispatcher.reads if server.endpoint.replica else self.dispatcher.writes
         name = f"trio_pgpool {self._kind} {server.endpoint.name} #{next(self._numbers[server])}"
         connection = Connection(name, server, self.limits, self._poller, self._hooks)
         worker = Worker(
-            name, server, connection, self.dispatcher, channel, self.limits, self._on_change
+            name,
+            server,
+            connection,
+            self.dispatcher,
+            channel,
+            self.limits,
+            self._on_change,
+            on_demand=on_demand,
         )
         self._workers.append(worker)
         channel.workers.append(worker)
@@ -133,6 +141,10 @@ class Supervisor:
 
     def statistics(self) -> PoolStatistics:
         return pool_statistics(self._servers, self._workers, self.dispatcher)
+
+    def holders(self) -> list[Holder]:
+        self.dispatcher.check_thread()
+        return holders_of(self._workers)
 
     async def wait_ready(self) -> None:
         def is_ready() -> bool:
@@ -254,10 +266,8 @@ class Supervisor:
                     self._stop(self.limits.grace)  # also after a bug, so that no caller hangs
 
     def _stop(self, within: float) -> None:
-        held = [w.checkout for w in self._workers if w.checkout and not w.checkout.released]
-        if held and not self._scope.cancel_called:
-            names = ", ".join(repr(checkout.task.name) for checkout in held)
-            logger.warning("closing: ended the unfinished transactions of %s", names)
+        if not self._scope.cancel_called and (holders := held_by(self._workers)):
+            logger.warning("closing: ended the unfinished transactions. %s", holders)
         self.dispatcher.close(background_too=True)
         for server in self._servers:
             server.lost_commits.close()

@@ -1,6 +1,6 @@
 """What a pool tells an observer. `trio_pgpool.otel` has the one implementation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
@@ -9,6 +9,8 @@ from .statistics import PoolStatistics
 
 
 class TransactionObserver(Protocol):
+    application_name: str | None  # what the server should show while the transaction lasts
+
     def started(self, endpoint: Endpoint, host: Host) -> None:
         """It has a connection."""
 
@@ -28,7 +30,7 @@ class TransactionObserver(Protocol):
 class PoolObserver(Protocol):
     def logged_in(self, endpoint: Endpoint, seconds: float) -> None: ...
 
-    def transaction(self) -> TransactionObserver:
+    def transaction(self, settings: Mapping[str, str]) -> TransactionObserver:
         """Called in the task that asks for a connection, before it waits."""
 
     def close(self) -> None: ...

@@ -14,11 +14,13 @@ import trio
 from .._backoff import delays
 from .._config import Limits
 from .._errors import ConnectError, PoolClosed, PoolError
+from .._log import logger
 from .._session import Session, UnansweredCommit, clean_up, recover
 from .channel import RequestChannel
 from .checkout import Checkout
 from .connection import Connection
 from .dispatcher import Dispatcher
+from .holders import holder_of
 from .server_state import ServerState
 from .worker_states import DORMANT, LOGGING_IN, RETIRING, TRANSITIONS, UP, State
 
@@ -37,11 +39,13 @@ class Worker:
         channel: RequestChannel,
         limits: Limits,
         on_change: Callable[[], None],
+        *,
+        on_demand: bool,  # it first logs in when a request needs it
     ) -> None:
         self.name = name
         self.server = server
         self.channel = channel
-        self.state: State = "starting"
+        self.state: State = "expiring" if on_demand else "starting"
         self.checkout: Checkout | None = None
         self.used_at = inf
         self.stop = connection.abort
@@ -58,12 +62,20 @@ class Worker:
         self.replace_at = -inf  # from then on, our task must see the session before it is lent
         self._reset_due_at = inf
         # While it serves, our task looks this often for what has become due.
-        self._period = min(limits.grace, limits.health_interval, limits.idle_timeout or inf)
+        self._period = min(
+            limits.grace,
+            limits.health_interval,
+            limits.idle_timeout or inf,
+            limits.warn_after or inf,
+        )
+        self._warned_of = -inf  # when the last transaction that was logged as long began
         self._alarm, self._alarm_at = trio.CancelScope(), -inf
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         with self._life:
+            if self.state == "expiring":
+                await self._rest()
             while self.state != "retired":
                 pause = 0.0  # unless it failed, a connection is replaced at once
                 try:
@@ -107,10 +119,27 @@ class Worker:
             elif now >= self._reset_due_at:
                 raise self._give_up()
             else:
+                warn_at = self._warn_if_long(self.checkout, now)
                 # The session may come back unseen, and must then not miss what falls due.
-                later = (self._connection.retire_at, now + self.session.next_look_in)
+                later = (warn_at, self._connection.retire_at, now + self.session.next_look_in)
                 upcoming = [moment for moment in later if moment > now]
                 await self._sleep_until(min(now + self._period, self._reset_due_at, *upcoming))
+
+    def _warn_if_long(self, checkout: Checkout, now: float) -> float:
+        """Gives the moment at which to call this again."""
+        seconds = self._limits.warn_after
+        if seconds is None or checkout.released or checkout.served_at == self._warned_of:
+            return inf
+        if now < checkout.served_at + seconds:
+            return checkout.served_at + seconds
+        self._warned_of = checkout.served_at
+        logger.warning(
+            "%s: a transaction is open for more than %g s (warn_after). It is held by %s",
+            self.server.endpoint.name,
+            seconds,
+            str(holder_of(checkout)),
+        )
+        return inf
 
     async def _park(self) -> None:
         """See to what is due, offer the session, and sleep until more may be due."""
@@ -256,6 +285,12 @@ class Worker:
         """Is its session on a replica that is more than `max_lag` behind?"""
         freshness = self._connection.freshness
         return freshness is not None and freshness.is_late
+
+    @property
+    def backend_pid(self) -> int | None:
+        """None where a pooler may give each transaction another backend."""
+        member = self.server.primary.members.get(self.session)
+        return None if member is None or self.session.pooled else int(member.login.server.pid)
 
     @property
     def is_nearly_free(self) -> bool:

@@ -57,7 +57,7 @@ async def repeat(
 
 
 async def batch(state: TransactionState, statements: list[Statement]) -> list[Result]:
-    texts = [statement.sql for statement in statements] if state.is_observed else None
+    texts = [statement.sql for statement in statements]
     if not statements:  # so nothing else would let other tasks run
         await checkpoint()
     return await state.run("batch", texts, run_batch, statements)

@@ -36,6 +36,7 @@ class Cursor(Generic[T]):
         into: Callable[..., T] | None,
     ) -> None:
         self._state = state
+        self._settings_scope = state.settings_scope
         self._sql = sql
         self._portal = portal
         self._prefetch = prefetch
@@ -81,4 +82,9 @@ class Cursor(Generic[T]):
     async def _next_page(self, session: Session) -> list[Any]:
         if self._portal.lost_a_page:  # a savepoint's rollback does not rewind a cursor
             raise trio.BrokenResourceError("this cursor was interrupted, and would skip rows")
+        if self._state.settings_scope is not self._settings_scope:
+            raise RuntimeError(
+                "a savepoint has changed the settings or the role since this cursor was made, so "
+                "its next rows could be another tenant's; read it where it was made"
+            )
         return await self._portal.next_page(session, self._prefetch)

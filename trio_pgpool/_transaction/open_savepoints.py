@@ -2,6 +2,9 @@
 
 A rollback undoes all that ran since its savepoint. If some of that was another's work, whose call
 has already returned normally, the transaction must not commit without it.
+
+A savepoint with settings or a role of its own takes no work but its own, since another's statement
+would run as the wrong tenant.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import trio
 from trio.lowlevel import Task, current_task
 
 from .._config import VirtualSession
@@ -26,6 +30,9 @@ class OpenSavepoint:
     is_open: bool = True
     owner_wrote: bool = False
     others: set[Task] = field(default_factory=set)  # the tasks with work that is not its own
+    settings: dict[str, str] = field(default_factory=dict, repr=False)  # its own, with the role
+    earlier_settings: dict[str, str] = field(default_factory=dict, repr=False)
+    changes_settings: bool = False  # its own differ from the earlier ones
 
     @property
     def has_only_others_writes(self) -> bool:
@@ -33,6 +40,14 @@ class OpenSavepoint:
 
     def close(self) -> None:
         self.is_open = False
+
+    def override(self, settings: dict[str, str], earlier: dict[str, str], *, differ: bool) -> None:
+        self.settings, self.earlier_settings, self.changes_settings = settings, earlier, differ
+
+    def end_override(self) -> dict[str, str]:
+        """Gives the settings to restore."""
+        self.changes_settings = False
+        return self.earlier_settings
 
     def note_call(self, joined: VirtualSession | None, *, wrote: bool) -> None:
         if self.owner is not None and joined is self.owner:
@@ -70,6 +85,29 @@ class OpenSavepoints:
     def innermost_block(self) -> OpenSavepoint | None:
         return next((one for one in reversed(self._stack) if one.is_block), None)
 
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for one in self._stack for name, value in one.settings.items()}
+
+    def innermost_with_settings(self) -> OpenSavepoint | None:
+        return next((one for one in reversed(self._stack) if one.changes_settings), None)
+
+    def check_caller(self, joined: VirtualSession | None) -> None:
+        """Refuse a call that would run with settings which are not meant for it."""
+        savepoint = self.innermost_with_settings()
+        if savepoint is None:
+            return
+        if savepoint.owner is None and savepoint not in _inside.get():
+            raise trio.BusyResourceError(
+                "another task is in a savepoint with other settings or another role, which this "
+                "call would run with; wait until that task has left the savepoint's block"
+            )
+        if savepoint.owner is not None and joined is not savepoint.owner:
+            raise trio.BusyResourceError(
+                "a Session(within=tx) with other settings or another role is in a transaction, "
+                "and this call would run with those; commit or close that session first"
+            )
+
     def leave(self, block: OpenSavepoint) -> None:
         del self._stack[self._stack.index(block) :]
 
@@ -86,6 +124,8 @@ class OpenSavepoints:
                 position = self._stack.index(named[-1])
                 if command == "rollback":
                     lost = lost or named[-1].lost_work()
+                    if any(one.settings for one in self._stack[position:]):
+                        lost = RuntimeError("a ROLLBACK TO undid an open savepoint's settings")
                     position += 1  # it stays, unlike those that were made after it
                 # A block stays on the stack until it is left, and the server then refuses it.
                 self._stack[position:] = [one for one in self._stack[position:] if one.is_block]

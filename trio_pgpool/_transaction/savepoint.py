@@ -4,13 +4,23 @@ import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
 from .. import _session
+from .._config import Settings, check_settings
 from .open_savepoints import OpenSavepoint
 from .state import TransactionState
 
+# Their earlier state cannot be read, and so not restored.
+_ONLY_FOR_A_TRANSACTION = ("seed", "transaction_timeout")
+
 
 class Savepoint:
-    def __init__(self, state: TransactionState) -> None:
+    def __init__(
+        self, state: TransactionState, settings: Settings | None, role: str | None
+    ) -> None:
         self._state = state
+        self._settings = check_settings(settings, role)
+        for name in _ONLY_FOR_A_TRANSACTION:
+            if name in self._settings:
+                raise ValueError(f"settings: {name} holds for a whole transaction; give it there")
         self._entered: list[OpenSavepoint] = []  # one object may be entered inside itself
 
     @enable_ki_protection
@@ -24,7 +34,19 @@ class Savepoint:
             state.replace_abort_cause(None)  # none of its block has run
             raise
         self._open = state.open_savepoints()
-        self._entered.append(self._open.enter(name, state.joined))
+        savepoint = self._open.enter(name, state.joined)
+        if settings := self._settings:
+            in_force = state.options.settings | self._open.settings
+            try:
+                earlier, differ = await state.run(
+                    "set", None, _session.override_settings, settings, in_force
+                )
+            except BaseException as error:
+                savepoint.close()
+                await self._undo(savepoint, error)
+                raise
+            savepoint.override(settings, earlier, differ=differ)
+        self._entered.append(savepoint)
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -37,6 +59,9 @@ class Savepoint:
             state.check_usable()
             if self._open.innermost_block() is not savepoint:
                 raise RuntimeError("savepoints must be left in the reverse order of entry")
+            # At once, and not with the next statement: triggers that COMMIT runs need them too.
+            if earlier := savepoint.end_override():
+                await state.run("set", None, _session.restore_settings, earlier)
         except BaseException as problem:
             await self._undo(savepoint, problem)
             raise

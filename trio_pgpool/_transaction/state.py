@@ -17,7 +17,15 @@ from .._errors import ConnectionLost, TransactionAborted, describe, is_retryable
 from .._protocol import Notices
 from .._session import Execution, FirstRow, Outcome, Session, WithoutRows, commit, traits_of
 from .._sql import Sql, resolve
-from .._supervisor import Checkout, Supervisor, TransactionObserver, check_out_after
+from .._supervisor import (
+    Checkout,
+    Site,
+    Supervisor,
+    TransactionObserver,
+    call_site,
+    check_out_after,
+)
+from .hints import hint_at_autocommit
 from .open_savepoints import OpenSavepoints
 from .refused_write import explain_read_only
 
@@ -48,14 +56,18 @@ class TransactionState:
         *,
         background: bool = False,
         is_single_call: bool = False,
+        is_autocommit: bool = False,
     ) -> None:
         self._entered = False
         self._notices = notices
         self._supervisor = supervisor
-        self._options = options
-        self._background = background
+        self.options = options
+        self.background = background
+        self.site: Site | None = None
+        self.last_call: tuple[str, object] = "", None
         self._observer: TransactionObserver | None = None
         self.is_single_call = is_single_call
+        self.is_autocommit = is_autocommit
         self.is_open = False
         self.busy = False  # a task is in one of its calls
         self.abort_cause: BaseException | None = None  # why it may no longer commit
@@ -66,20 +78,24 @@ class TransactionState:
         if self._entered:
             raise RuntimeError("a transaction is entered once; call pool.transaction() again")
         self._entered = True
-        supervisor, options = self._supervisor, self._options
+        if not self.is_single_call:  # its task's stack shows the site for as long as it lasts
+            self.site = call_site()
+        supervisor, options = self._supervisor, self.options
         if supervisor.observer is not None:
-            self._observer = supervisor.observer.transaction()
+            self._observer = supervisor.observer.transaction(options.settings)
         try:
-            dispatcher, background = supervisor.dispatcher, self._background
             if options.after is None:
-                checkout = await dispatcher.check_out(options, background=background)
+                checkout = await supervisor.dispatcher.check_out(self)
             else:
                 limit = supervisor.limits.wait_timeout
-                checkout = await check_out_after(dispatcher, options, limit, background=background)
+                checkout = await check_out_after(supervisor.dispatcher, self, limit)
         except BaseException as error:
             if self._observer is not None:
                 self._observer.ended(error)
             raise
+        # Outside a transaction, a setting would take a round trip, and some poolers allow none.
+        if self._observer and (name := self._observer.application_name) and not self.is_autocommit:
+            options = options.under({"application_name": name})
         checkout.session.begin(options, self._notices, is_single_call=self.is_single_call)
         self.checkout, self.is_open = checkout, True
         if self._observer is not None:
@@ -98,15 +114,18 @@ class TransactionState:
     ) -> T:
         """One call of the user's: `step(session, *args)`.
 
-        `method`, `sql` and the number of argument `sets` are for telemetry. `joined` is the virtual
-        session that makes the call, if it has only joined the transaction.
+        `method`, `sql` and the number of argument `sets` are for telemetry and `holders`. `joined`
+        is the virtual session that makes the call, if it has only joined the transaction.
         """
         if self.busy or self.abort_cause is not None or not self.is_open:
             await self._admit_rollback(sql if method == "execute" else None)
+        if self.savepoints is not None:
+            self.savepoints.check_caller(joined)
         checkout = self.checkout
         session = checkout.session
         executions, writes = session.executions, session.writes
         self.busy = True
+        self.last_call = method, sql
         try:
             await checkpoint_if_cancelled()
             if checkout.needs_cleanup:
@@ -213,8 +232,9 @@ class TransactionState:
         return self.savepoints
 
     @property
-    def is_observed(self) -> bool:
-        return self._observer is not None
+    def settings_scope(self) -> object:
+        """It differs wherever a savepoint's settings or role do."""
+        return self.savepoints and self.savepoints.innermost_with_settings()
 
     def new_name(self) -> str:
         self._names += 1
@@ -243,6 +263,8 @@ class TransactionState:
             self.abort_cause = error
         if session.is_running:
             checkout.request_cleanup()
+        is_sqlalchemy = self.options.virtual is not None
+        hint_at_autocommit(error, is_autocommit=self.is_autocommit, is_sqlalchemy=is_sqlalchemy)
         if isinstance(error, asyncpg.ReadOnlySQLTransactionError) and (
             truer := await explain_read_only(checkout, error)
         ):

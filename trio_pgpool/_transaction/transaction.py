@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 import asyncpg
 from trio.lowlevel import enable_ki_protection
 
-from .._config import BeginOptions, VirtualSession, check_count, check_no_timeout
+from .._config import BeginOptions, Settings, VirtualSession, check_count, check_no_timeout
+from .._mistakes import TRANSACTION_METHODS, explaining
 from .._protocol import Notices
 from .._session import Portal
 from .._sql import Sql, resolve
@@ -42,6 +43,9 @@ class Transaction(CopyMethods):
     def __init__(self, supervisor: Supervisor, options: BeginOptions) -> None:
         self._notices = Notices()
         self._state = TransactionState(supervisor, options, self._notices)
+
+    if not TYPE_CHECKING:
+        __getattr__ = explaining(TRANSACTION_METHODS)
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -226,10 +230,18 @@ class Transaction(CopyMethods):
         portal = Portal(self._state.new_name(), text, values, record_class)
         return Cursor(self._state, text, portal, prefetch, into)
 
-    def savepoint(self) -> AbstractAsyncContextManager[None]:
+    def savepoint(
+        self, *, settings: Settings | None = None, role: str | None = None
+    ) -> AbstractAsyncContextManager[None]:
         """A block whose work is undone if it raises or is cancelled, while the rest goes on.
 
         Catch the error, or place the cancel scope, *outside* the block. If the block itself
         swallows a failure, it is undone too and raises :exc:`TransactionAborted`.
+
+        Args:
+            settings: As for :meth:`Pool.transaction`. They apply inside the block, on top of the
+                transaction's, and the earlier values apply again after it. Meanwhile, a call from
+                a task outside the block raises :exc:`trio.BusyResourceError`.
+            role: Likewise.
         """
-        return Savepoint(self._state)
+        return Savepoint(self._state, settings, role)

@@ -33,6 +33,15 @@ def _to_xml(value: object) -> str:
     return text
 
 
+def _to_json_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(
+            f"{expected('str', value)}. To store Python values as JSON, pass "
+            "json=json to open_pool or open_lanes; or give json.dumps(value)"
+        )
+    return to_str(value)
+
+
 def _to_bool(value: object) -> bool:
     if not (isinstance(value, bool) or is_numpy_bool(value)):
         raise TypeError(f"a boolean is required (got type {type(value).__name__})")
@@ -175,7 +184,8 @@ BUILT_IN: dict[str, Converter] = {
     **dict.fromkeys(["int2", "int4", "int8", "oid", "xid", "cid", "xid8", "oid8"], INTEGER),
     **dict.fromkeys(["text", "varchar", "bpchar", "name", "cstring"], TEXT),
     "xml": replace(TEXT, convert=_to_xml, ready=frozenset({type(None)})),
-    **dict.fromkeys(["json", "jsonb", "jsonpath", "unknown"], TEXT),
+    **dict.fromkeys(["json", "jsonb"], replace(TEXT, convert=_to_json_text)),
+    **dict.fromkeys(["jsonpath", "unknown"], TEXT),
     "float4": REAL,
     "float8": DOUBLE,
     "numeric": NUMERIC,

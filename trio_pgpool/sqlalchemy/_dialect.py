@@ -230,7 +230,8 @@ class Dialect(PGDialect_asyncpg):
             return
         waiter = self.waiter
         if within is None:
-            asking = waiter.pool.fetchrow(_SURVEY, replica=options.get("replica", False))
+            where: Any = {"replica": options["replica"]} if "replica" in options else {}
+            asking = waiter.pool.fetchrow(_SURVEY, **where)
         else:
             # Its task may hold the only connection. But its schema may be one tenant's, so the
             # first use without `within` asks again.

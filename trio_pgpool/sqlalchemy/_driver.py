@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from math import inf
 from typing import Any, TypeAlias, TypeVar
 
@@ -177,9 +177,19 @@ class DriverConnection(AsyncpgMethods):
 
     def ask(self, sql: str) -> Any:
         """One value, as the user's next statement would see it. This leaves nothing open."""
-        if (tx := self._tx or self._within) is not None:
-            return self.wait(tx.fetchval(sql))
-        return self.wait(self._pool.fetchval(sql, **self._transaction_options()))
+        return self.wait(self._ask(sql))
+
+    async def _ask(self, sql: str) -> Any:
+        if (tx := self._tx or self._within) is None:
+            return await self._pool.fetchval(sql, **self._transaction_options())
+        async with self._own_settings():
+            return await tx.fetchval(sql)
+
+    def _own_settings(self) -> Block:
+        """For a call that goes straight to `within`, outside our transactions."""
+        if self._tx is None and self._within is not None and self.options:
+            return self._within.savepoint(**self.options)
+        return nullcontext()
 
     # What the cursors and the dialect await.
 
@@ -260,7 +270,8 @@ class DriverConnection(AsyncpgMethods):
             # SQLAlchemy knows of no transaction, so its `commit()` would never reach us.
             target, options = self._pool, options | self._transaction_options()
         try:
-            status: str = await getattr(target, method)(*args, **options)
+            async with self._own_settings():
+                status: str = await getattr(target, method)(*args, **options)
         finally:
             self.forget_traceback()
         return status
@@ -304,7 +315,7 @@ class DriverConnection(AsyncpgMethods):
             )
         block: Block
         if (tx := self._within) is not None:
-            block = tx.savepoint()
+            block = tx.savepoint(**self.options)
         else:
             block = tx = self._pool.transaction(**self._transaction_options())
         self._waiting = block

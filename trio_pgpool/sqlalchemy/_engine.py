@@ -14,7 +14,7 @@ from sqlalchemy.ext.asyncio.base import asyncstartablecontext
 from trio_pgpool import Pool, Transaction, TransactionOptions
 
 from ._dialect import Dialect
-from ._options import checked
+from ._options import checked, merged, options_in
 from ._stock import refuse_stock_session
 from ._sync import SyncEngine
 from ._waiter import Waiter
@@ -56,6 +56,10 @@ def create_engine(pool: object, /, **options: Any) -> Engine | sqlalchemy.Engine
     registry.register("postgresql.trio_pgpool", Dialect.__module__, Dialect.__name__)
     url = "postgresql+trio_pgpool://"
     execution_options = options.pop("execution_options", None) or {}
+    # As the engine's own, a handle's tenant wins over a listener's SET, and holds in `within`.
+    tenant = checked({"settings": own} if (own := waiter.pool._own_settings) else {})
+    given = merged(tenant, checked(options_in(execution_options)))
+    execution_options = {**execution_options, **given}
     stock = sqlalchemy.create_engine(url, trio_pgpool=waiter, **options)
     engine = SyncEngine(stock, execution_options)
     return Engine(engine) if waiter.is_async else engine

@@ -25,8 +25,8 @@ def checked(options: Mapping[str, Any], within: Transaction | None = None) -> di
         # Outside Trio, the user holds a handle whose `_target` is the transaction.
         if not isinstance(getattr(within, "_target", within), Transaction):
             raise TypeError(f"within must be an open Transaction, not {type(within).__name__}")
-        if options:
-            raise TypeError(f"{', '.join(options)}: with within=, give it to that transaction")
+        if refused := [name for name in options if name not in ("settings", "role")]:
+            raise TypeError(f"{', '.join(refused)}: with within=, give it to that transaction")
     if not options:
         return {}
     settings = BeginOptions({}).with_options(options).settings

@@ -1,14 +1,20 @@
 """What stands in for SQLAlchemy's pool. Its connections own no socket, so they cost no I/O."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy.pool import ConnectionPoolEntry, NullPool, PoolProxiedConnection
 from sqlalchemy.pool.base import _ConnectionRecord
 
 from trio_pgpool import Transaction
 
+from .._mistakes import explaining
 from ._driver import DriverConnection
+
+_QUEUE_POOL_METHODS = dict.fromkeys(
+    ["size", "checkedin", "checkedout", "overflow", "timeout"],
+    "the engine keeps no connections; call statistics() on the pool that open_pool gave",
+)
 
 
 class NoPool(NullPool):
@@ -21,6 +27,9 @@ class NoPool(NullPool):
         dispatch: Any = self.dispatch
         for listeners in (dispatch.first_connect, dispatch.connect):
             listeners.for_modify(dispatch)._exec_once_mutex = contextlib.nullcontext()
+
+    if not TYPE_CHECKING:
+        __getattr__ = explaining(_QUEUE_POOL_METHODS)
 
     def connect(self) -> PoolProxiedConnection:
         return PrivatePool(self, None).connect_with({})

@@ -35,6 +35,7 @@ class Session(AsyncSession):
     Args:
         bind: An engine from :func:`create_engine`, or one of its connections.
         within: Run each transaction as a savepoint of this open one, which has the last word.
+            Of the options, it takes only ``settings`` and ``role``, as those savepoints' own.
     """
 
     _is_ready = False
