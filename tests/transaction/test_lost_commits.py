@@ -10,7 +10,14 @@ import pytest
 import trio
 import trio.testing
 
-from trio_pgpool import CommitUnknown, ConnectionLost, Statement, is_retryable, open_pool
+from trio_pgpool import (
+    CommitUnknown,
+    ConnectionLost,
+    PoolTimeout,
+    Statement,
+    is_retryable,
+    open_pool,
+)
 from trio_pgpool.testing import ServerError, open_fault_proxy, temporary_server
 
 from ..support import (
@@ -408,6 +415,24 @@ async def test_after_a_promotion_the_new_primary_decides(server, was_replicated)
         assert bool(standby.sql("table items")) == was_replicated
 
 
+async def test_a_commit_that_a_hung_primary_swallows_is_repeated_on_its_successor(server):
+    async def promote():
+        await commit.reached()
+        proxy.freeze()
+        await blocking(standby.promote)
+
+    with server.standby() as standby:
+        async with open_fault_proxy(server.dsn) as proxy:
+            hosts = f"host={proxy.host},{standby.host} port={proxy.port},{standby.port}"
+            dsn = f"{hosts} user={server.user} dbname=postgres"
+            async with open_pool(dsn, password=server.password, size=1, grace=30) as pool:
+                commit = proxy.hold_request(COMMIT)
+                async with meanwhile(promote):
+                    await pool.run_transaction(lambda tx: tx.execute(PUT, 1))
+                assert pool.statistics().commits_settled == 1
+        assert (standby.sql("select id from items"), server.sql("table items")) == ("1", "")
+
+
 async def test_a_standby_gives_no_verdict_and_runs_what_might_have_written(server):
     with server.standby() as standby:
         async with open_pool(standby.dsn, size=1) as pool:
@@ -530,6 +555,17 @@ async def test_a_single_read_whose_link_is_cut_is_repeated_once(pool, proxy):
             await trio.testing.wait_all_tasks_blocked()
             await pool.fetchval("select $1::int", 7)
     assert await pool.fetchval("select 1") == 1
+
+
+async def test_a_read_that_gets_no_second_connection_leaves_the_pool_whole(proxy):
+    async with open_pool(proxy.dsn, wait_timeout=0.2, **QUICK) as pool:
+        proxy.refuse()
+        proxy.lose_reply(b"select")
+        with pytest.raises(PoolTimeout):
+            await pool.fetchval("select 1")
+        proxy.accept()
+        await all_idle(pool)
+        assert await pool.fetchval("select 1") == 1
 
 
 async def test_a_single_call_that_may_have_had_an_effect_is_not_repeated(pool, proxy):
