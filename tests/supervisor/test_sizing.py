@@ -10,6 +10,7 @@ import trio
 import trio.testing
 
 from trio_pgpool import PoolClosed, PoolDeadlock, PoolTimeout, Server, open_pool
+from trio_pgpool._supervisor.connection import Connection
 
 from ..support import OTHERS, all_idle, held, meanwhile, stored, until
 
@@ -211,3 +212,20 @@ async def test_nobody_is_forgotten_while_connections_come_and_go(pg_dsn, seed):
         assert pool.statistics().connections_lost == 0
     for channel in pool._supervisor.dispatcher.writes.siblings:
         assert not (channel.queue.groups or channel.holders or channel.parked or channel.resting)
+
+
+async def test_a_connection_that_is_retired_as_its_ping_ends_is_not_lent(pg_dsn, monkeypatch):
+    real_ping, has_shrunk = Connection.ping, trio.Event()
+
+    async def ping(connection):
+        await real_ping(connection)
+        if pool.statistics().busy and not has_shrunk.is_set():
+            nursery.start_soon(pool.execute, "select pg_sleep(0.1)")
+            await until(lambda: pool.statistics().tasks_waiting)
+            pool.resize(1)
+            has_shrunk.set()
+
+    async with open_pool(pg_dsn, size=2, health_interval=0.05) as pool:
+        async with trio.open_nursery() as nursery, pool.transaction():
+            monkeypatch.setattr(Connection, "ping", ping)
+            await has_shrunk.wait()

@@ -163,6 +163,8 @@ class Worker:
             self._now(), self.used_at, self.channel.wanted_at, has_waiters=bool(queue.waiters)
         ):
             await self._ping(connection.check_lag)
+        if self.state == "retired":  # just as an answer came, so the cancellation has yet to strike
+            return None
         if queue.waiters:
             session.poll()  # its death may be on the socket, and not yet seen
         if session.state == "broken":
