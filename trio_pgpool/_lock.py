@@ -31,6 +31,7 @@ from ._config import (
     Password,
     Server,
     check_seconds,
+    for_own_connections,
     is_text,
     make_endpoint,
 )
@@ -74,11 +75,12 @@ _LONGEST_SILENCE = 2_000_000  # seconds; the server counts milliseconds in 32 bi
 
 @opener
 async def open_lock(
-    dsn: str,
+    dsn: str | Server,
     key: int | str,
     *,
     password: Password | None = None,
     ssl: SSLContext | None = None,
+    pooler: bool | None = None,
     connect_timeout: float | None = None,
     reconnect_delay: tuple[float, float] = (0.05, 5),
     health_interval: float = 10,
@@ -90,11 +92,13 @@ async def open_lock(
     still act before it learns of the loss, so give its transactions the lock as ``fence``.
 
     Args:
-        dsn: A connection string for the primary, directly or through a pooler in session mode.
+        dsn: A connection string or a :class:`Server` for the primary, directly or through a
+            pooler in session mode.
         key: A 64-bit integer, or a name. It stands for the same lock in every process that uses
             this database.
         password: As for :func:`open_pool`.
         ssl: As for :func:`open_pool`.
+        pooler: As for :func:`open_pool`.
         connect_timeout: As for :func:`open_pool`.
         reconnect_delay: As for :func:`open_pool`.
         health_interval: Time between pings.
@@ -112,8 +116,9 @@ async def open_lock(
     limits = Limits(reconnect_delay=reconnect_delay, health_interval=math.inf, grace=grace)
     if health_interval + 2 * grace > _LONGEST_SILENCE:
         raise ValueError(f"health_interval + 2 * grace must be at most {_LONGEST_SILENCE} seconds")
-    defaults = Server("", password=password, ssl=ssl)
-    endpoint = on_a_primary(make_endpoint(dsn, defaults, connect_timeout=connect_timeout))
+    server = for_own_connections(dsn, "open_lock")
+    defaults = Server("", password=password, ssl=ssl, pooler=pooler)
+    endpoint = on_a_primary(make_endpoint(server, defaults, connect_timeout=connect_timeout))
     lock = _Lock(endpoint, key, number, health_interval, grace)
     supervisor = Supervisor(
         "lock", [endpoint], limits, LoginHooks(lock.prepare), runs_transactions=False
