@@ -8,4 +8,7 @@ forward cancel requests late.
 
 Then the tenants pause, the pools must heal, and psql compares the database with what callers were
 told. Lanes write throughout. The seed fixes the choices but not the timing.
+
+After each round with outages, a second cluster has its replica paused, loses its primary and
+promotes its standby, while callers write and read their writes back with tokens.
 """

@@ -13,6 +13,7 @@ from trio_pgpool.testing import open_fault_proxy
 from . import facts, faults, resources
 from .bystander import keep_watching
 from .callers import keep_reading, keep_transferring
+from .failovers import open_failovers
 from .ledger import Ledger
 from .load import load_faults
 from .rig import GRACE, MAX_WAITING, PATIENCE, POOL_SIZE, Route
@@ -51,14 +52,16 @@ async def soak(rig, seconds, seed, report, on_round):
             pool = await enter(open_pool(proxy.dsn, **_POOL_OPTIONS, **options))
             routes.append(Route(name, proxy, pool, 0 if "idle_timeout" in options else POOL_SIZE))
         lanes_proxy = await enter(open_fault_proxy(rig.url(rig.server, "writer", "lanes")))
-        await _Rounds(rig, routes, lanes_proxy, seed, report).run(seconds, on_round)
+        failovers = await enter(open_failovers(random.Random(seed), report))
+        await _Rounds(rig, routes, lanes_proxy, failovers, seed, report).run(seconds, on_round)
 
 
 class _Rounds:
-    def __init__(self, rig, routes, lanes_proxy, seed, report):
+    def __init__(self, rig, routes, lanes_proxy, failovers, seed, report):
         self._rig = rig
         self._routes = routes
         self._lanes_proxy = lanes_proxy
+        self._failovers = failovers
         self._report = report
         self._seeds = random.Random(seed)
         self._ledger = Ledger(report)
@@ -76,7 +79,9 @@ class _Rounds:
             # Two rounds at least, to have levels to compare.
             while (late is early or trio.current_time() < end) and not report.violations:
                 on_round()
-                await self._storm(next(with_outages))
+                await self._storm(has_outages := next(with_outages))
+                if has_outages:
+                    await self._failovers.play_round()
                 await self._ledger.audit(self._rig)
                 await facts.audit(self._rig, report)
                 if not (await self._audit_stream() and await self._heal()):
