@@ -93,7 +93,8 @@ async def test_a_bad_value_is_not_taken_for_a_stale_statement(pool):
 COPIES_A_TYPE = """
     create table "Price list" ("net price" numeric(10, 1));
     create function priced(x numeric) returns numeric language plpgsql as $$
-        declare kept public."Price list"."net price" %type := x; begin return kept; end $$
+        declare kept public."Price list"."net price" -- before tax
+            % /* as stored */ type := x; begin return kept; end $$
 """
 WIDEN = 'alter table "Price list" alter "net price" type numeric'
 PRICED = "select priced(1.25)::text"

@@ -43,8 +43,9 @@ _SIGNS = {
     Effect.UNLOCKS_SESSION: re.compile(r"\bpg_advisory_unlock"),
 }
 _NAME = r'("(?:[^"]|"")++"|\w++)'
-_COPIED_TYPE = re.compile(rf"{_NAME}\s*\.\s*{_NAME}\s*%\s*type$", re.IGNORECASE)
-_PERCENT_TYPE = re.compile(r"%\s*type\b", re.IGNORECASE)
+_SPACE = r"(?:\s|/\*[^*]{0,100}+\*/|--.{0,100}+\n)*+"  # with any short comments
+_COPIED_TYPE = re.compile(rf"{_NAME}{_SPACE}\.{_SPACE}{_NAME}{_SPACE}%{_SPACE}type$", re.IGNORECASE)
+_PERCENT_TYPE = re.compile(rf"%{_SPACE}type\b", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
 _LONGEST_SEARCHED = 200_000  # a search cannot yield, and a false find is safe
 
