@@ -10,7 +10,7 @@ from sqlalchemy import exc, text
 from trio_pgpool import TransactionAborted
 from trio_pgpool.sqlalchemy import Session, create_engine
 
-from ..support import FOREVER, cancelled_at, waiting_for
+from ..support import FOREVER, all_idle, cancelled_at, waiting_for
 
 SECRETS = "select string_agg(secret, ',') from secrets"
 WHO = "select concat_ws(' ', current_user, nullif(current_setting('app.tenant', true), ''))"
@@ -98,6 +98,29 @@ async def test_no_kept_plan_gives_another_tenants_answer(pool):
             async with tx.savepoint(settings={"app.tenant": "b"}):
                 assert await tx.fetchval("select whose()") == "b"
             assert await tx.fetchval("select whose()") == "a"
+
+
+@pytest.mark.parametrize(
+    ("expression", "name", "value", "usual", "changed"),
+    [
+        ("date_part('epoch', '1970-01-01'::timestamptz)", "timezone", "-1", "0", "3600"),
+        ("'A'::bytea::text", "bytea_output", "escape", r"\x41", "A"),
+    ],
+)
+async def test_no_routine_keeps_a_constant_that_another_setting_has_shaped(
+    pool, expression, name, value, usual, changed
+):
+    await pool.execute(f"""create function constant() returns text stable language plpgsql
+        as $$ begin return {expression}; end $$""")
+    await all_idle(pool)
+    for _ in range(3):
+        assert await pool.fetchval("select constant()") == usual
+        async with pool.transaction() as tx, tx.savepoint(settings={name: value}):
+            assert await tx.fetchval("select constant()") == changed
+        assert await pool.fetchval("select constant()") == usual
+        async with pool.transaction() as tx:
+            await tx.execute(f"set local {name} = '{value}'")
+            assert await tx.fetchval("select constant()") == changed
 
 
 async def test_nothing_else_runs_with_them(pool):

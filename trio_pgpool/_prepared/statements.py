@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeAlias
 import asyncpg
 
 from .._protocol import NO_COMMANDS, Commands, Description, commands, messages
-from .._sql import LITERAL_SETTINGS, Effect, SqlTraits, count_schemas
+from .._sql import CONSTANT_SETTINGS, Effect, SqlTraits, count_schemas
 from .._values import StatementCodec
 from .database import Database, Described
 from .lru import LruCache
@@ -37,11 +37,6 @@ _SURVIVE_A_CAST = frozenset(
 )
 _INTEGERS = frozenset({20, 21, 23})
 _HAVE_A_WIDER_TYPE = frozenset({114, 700, 701, 1082, 1083, 1114})  # json, floats, and local times
-# These can change a constant in a routine's plan: a literal, or a value that it has formatted.
-_SHAPE_CONSTANTS = LITERAL_SETTINGS | {
-    *("bytea_output", "default_text_search_config", "extra_float_digits", "lc_numeric"),
-    *("lc_time", "xmlbinary"),
-}
 
 
 class PreparedStatement:
@@ -200,7 +195,7 @@ class StatementCache:
             else:
                 self.watched_schema = user
         if context:
-            context = tuple(item for item in context if item[0] in _SHAPE_CONSTANTS)
+            context = tuple(item for item in context if item[0] in CONSTANT_SETTINGS)
         self._context = context
 
         self.effects = catalog.effects if self.knows_routines else catalog.assumed_effects
@@ -240,6 +235,9 @@ class StatementCache:
             self.trusts_plans = False
         if traits.changes_setting or Effect.CHANGES_SETTING in effects:
             self._changes_settings = True
+            if Effect.RESHAPES in effects and self.catalog.routines.keeps_plans:
+                # A routine may now fold a constant by a time zone that is not the next user's.
+                self.reset_discards_plans = True
             self.tenant_may_have_changed |= self.has_snapshot
             if traits.statements > 1:  # a script may go on to a query
                 self.discards_plans |= self.has_snapshot

@@ -15,7 +15,7 @@ from .references import find_references
 from .session_settings import COMPUTED, CUSTOM_NAME, CUSTOM_PREFIX, settings_changed_by
 from .template import Sql, Template, resolve
 from .traits import (
-    LITERAL_SETTINGS,
+    CONSTANT_SETTINGS,
     LONGEST_CACHED,
     SqlTraits,
     classify,

@@ -28,6 +28,11 @@ LITERAL_SETTINGS = frozenset(
     {"array_nulls", "client_encoding", "datestyle", "intervalstyle", "lc_monetary", "timezone"}
     | {"timezone_abbreviations", "transform_null_equals", "xmloption"}
 )
+# These can change a constant in a routine's plan: a literal, or a value that it has formatted.
+CONSTANT_SETTINGS = LITERAL_SETTINGS | {
+    *("bytea_output", "default_text_search_config", "extra_float_digits", "lc_numeric"),
+    *("lc_time", "xmlbinary"),
+}
 # Any other of PostgreSQL's own may shape a plan, but for these, which often vary by request.
 _IGNORED_BY_PLANS = frozenset(
     {"application_name", "constraints", "idle_in_transaction_session_timeout", "lock_timeout"}
@@ -53,8 +58,9 @@ _BESIDE_STATE_FUNCTIONS = frozenset(
 )
 # The first word of SET's special forms, and the setting that each changes.
 _SET_FORMS = {"authorization": "session_authorization", "schema": "search_path", "time": "timezone"}
-_PARSE_SETTINGS = NAMING_SETTINGS | LITERAL_SETTINGS
-_RESHAPING_TARGETS = _PARSE_SETTINGS | {"all", "authorization", "names", "schema", "time", "xml"}
+_RESHAPING_TARGETS = (
+    NAMING_SETTINGS | CONSTANT_SETTINGS | {"all", "authorization", "names", "schema", "time", "xml"}
+)
 _WITHOUT_SNAPSHOT = frozenset(
     {"begin", "listen", "lock", "notify", "reset", "savepoint", "set", "show", "unlisten"}
 )
