@@ -11,7 +11,7 @@ import gc
 import re
 import struct
 from collections import deque
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Generator, Iterable, Sequence
 from typing import Any
 
 import asyncpg
@@ -24,6 +24,9 @@ from .type_table import TypeTable
 COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 COPY_TRAILER = b"\xff\xff"
 _COPY_REPLY = messages.message(b"G") + messages.command_complete("COPY") + messages.READY
+_COPY_OUT_START = messages.message(b"H")
+_COPY_OUT_END = messages.COPY_DONE + messages.command_complete("COPY") + messages.READY
+_FINISHED = None, True, b""  # ends the loop of `copy_out`. No other caller looks at what it awaited
 _NO_TIMEOUT = asyncpg_protocol.NO_TIMEOUT
 _BIND_BODY = 7  # where it starts: after the kind, the length, and two empty names
 
@@ -39,8 +42,9 @@ class _Future:
     failure: BaseException | None = None
     _value: Any = None
 
-    def __await__(self) -> Iterator[Any]:
-        return iter(())
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from ()
+        return _FINISHED
 
     def result(self) -> Any:
         if self.failure is not None:
@@ -90,9 +94,9 @@ class Protocol:
         self._output.append(data)
 
     def abort(self) -> None:
-        """The socket is not asyncpg's to close."""
+        """The socket is not asyncpg's to close or to pause."""
 
-    close = abort
+    close = pause_reading = resume_reading = abort
 
     # The login.
 
@@ -179,6 +183,15 @@ class Protocol:
             if not self._future.is_done:
                 self._protocol.data_received(_COPY_REPLY)
         return data[len(COPY_HEADER) : -len(COPY_TRAILER)]
+
+    def unframe_copy(self, pieces: Iterable[bytes]) -> bytes:
+        """What these runs of whole CopyData messages hold."""
+        future = self._start(self._protocol.copy_out("", None, _NO_TIMEOUT))
+        self._output.clear()
+        self._protocol.data_received(b"".join([_COPY_OUT_START, *pieces, _COPY_OUT_END]))
+        if not future.is_done:
+            raise MemoryError
+        return bytes(future.result()[0])
 
     def free_input(self) -> None:
         """After a `MemoryError`, drop its rows so far and its unread bytes. Never use it again.

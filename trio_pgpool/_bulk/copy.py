@@ -95,7 +95,7 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
             if not pieces:
                 await flight.wait()
                 continue
-            data = b"".join(pieces)
+            data = session.codec.protocol.unframe_copy(pieces)
             pieces.clear()
             stream.pause(True)
             await write(data)

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias
 
 import asyncpg
 
-from .._protocol import NO_COMMANDS, Commands, Description, commands, messages
+from .._protocol import NO_COMMANDS, Commands, Data, Description, commands, messages
 from .._sql import CONSTANT_SETTINGS, Effect, SqlTraits, count_schemas
 from .._values import StatementCodec
 from .database import Database, Described
@@ -126,10 +126,10 @@ class PreparedStatement:
         self._commands.clear()
         return True
 
-    def ran_as(self, new: "PreparedStatement", args: Sequence[Any], values: bytes) -> bool:
+    def ran_as(self, new: "PreparedStatement", args: Sequence[Any], values: Data) -> bool:
         """It has run with these values. Would its `new` description have led to the same?"""
         try:
-            if new.codec.encode(args) == values:
+            if new.codec.encode(args, at_once=True) == bytes(values):
                 return True
         except asyncpg.DataError:
             return False

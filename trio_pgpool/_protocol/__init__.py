@@ -2,6 +2,16 @@
 
 from . import commands, messages
 from .commands import NO_COMMANDS, UNKNOWN_REPLY, Commands
-from .flight import Flight, Listener, OwnStep, RawResult, ReplyReader, Step, Unexpected
+from .flight import (
+    Flight,
+    Listener,
+    OwnStep,
+    RawResult,
+    RepeatedStep,
+    ReplyReader,
+    Step,
+    Unexpected,
+)
 from .messages import Column, Description
 from .notices import BatchNotices, Notice, Notices
+from .pieces import PIECE_SIZE, Data, Pieces

@@ -27,11 +27,15 @@ from .._wake import NOTHING
 from . import messages
 from .commands import NO_COMMANDS, UNKNOWN_REPLY, Commands
 from .notices import BatchNotices, Notice
+from .pieces import PIECE_SIZE, Data
+from .runs import end_of_run, skip_executions
 
 _header = struct.Struct("!Bi").unpack_from
 _HEADER_SIZE = 5
+_READ_SIZE = 64 * 1024  # and one read a turn, so that a large result holds up nobody
 _ROW, _COMPLETE, _SUSPENDED, _EMPTY, _COPY_DATA = b"DCsId"
 _ERROR, _NOTICE, _READY, _PARAMETER, _NOTIFICATION = b"ENZSA"
+_BOUND = ord("2")
 _ACKNOWLEDGEMENTS = frozenset(b"123")
 _DESCRIPTIONS = frozenset(b"tTn")
 _STREAMED = frozenset(b"RKG")  # a login's messages, and the start of a COPY
@@ -46,6 +50,13 @@ class Step(NamedTuple):
 
 class OwnStep(Step):
     """A last step for a query of our own, whose row differs each time and is always kept."""
+
+
+class RepeatedStep(Step):
+    """Executions of one statement that share a result. All but the last count as `own_commands`.
+
+    Between the rows of that result, the other messages of those executions may remain.
+    """
 
 
 # A statement's DataRows, many to a piece, and the message that completed it.
@@ -82,7 +93,7 @@ class Flight:
 
     def __init__(
         self,
-        request: bytes,
+        request: Data,
         before: Commands = NO_COMMANDS,
         steps: Sequence[Step] = (),
         usual_end: bytes = UNKNOWN_REPLY,
@@ -179,9 +190,12 @@ class Flight:
                     return position
                 start = end = position + len(usual)
                 kind, length = _header(data, end)
-                while kind == _ROW and length > 0:
+                if kind == _ROW and length > 0:
                     end += 1 + length
                     kind, length = _header(data, end)
+                    if kind == _ROW:
+                        end = end_of_run(data, end, _ROW)
+                        kind, length = _header(data, end)
                 after = end + 1 + length
                 if (kind != _COMPLETE and kind != _SUSPENDED) or not end < after <= len(data):
                     return position
@@ -202,8 +216,21 @@ class Flight:
     def _is_in_statement(self) -> bool:
         return not self.own_commands_left and len(self.results) < len(self._steps)
 
+    def _is_repeating(self) -> bool:
+        steps, number = self._steps, len(self.results)
+        return number < len(steps) and type(steps[number]) is RepeatedStep
+
+    def _take_executions(self, data: bytes, position: int) -> int:
+        """Those of a `RepeatedStep` that are whole and as usual. Gives the position after them."""
+        left = self.own_commands_left or 0
+        end, count = skip_executions(data, position, left)
+        if count:
+            self.own_commands_left = left - count
+            self._take_rows(data[position:end])
+        return end
+
     def _take_rows(self, rows: bytes) -> None:
-        if not self._is_in_statement():
+        if not (self._is_in_statement() or self._is_repeating()):
             if self.keeps_rows:
                 self.walked.rows.append(rows)
         elif self.keeps_rows or type(self._steps[len(self.results)]) is OwnStep:
@@ -252,8 +279,13 @@ class ReplyReader:
         self._listener = listener
         self._held: list[bytes] = []  # the start of a message
         self._missing = 0
+        self.read_size = _READ_SIZE  # or more, within a large message
 
     def feed(self, data: bytes) -> None:
+        if self.read_size > _READ_SIZE and len(data) >= self._missing:
+            # A large message is taken in by itself, since cutting it out would copy it again.
+            self.read_size, last, data = _READ_SIZE, data[: self._missing], data[self._missing :]
+            self.feed(last)
         if self._held:
             self._held.append(data)
             self._missing -= len(data)
@@ -284,6 +316,7 @@ class ReplyReader:
     def drop_rows(self) -> None:
         """Memory has run out. Whoever waits for a reply gets nothing of it."""
         self._held.clear()
+        self.read_size = _READ_SIZE
         for flight in self.owed:
             flight.results.clear()
             flight.details = None
@@ -306,12 +339,14 @@ class ReplyReader:
         if flight.own_commands_left is None:
             flight._start_walking()
         if kind == _ROW:
-            end = _end_of_rows(data, end)
+            end = end_of_run(data, end, _ROW)
             flight._take_rows(data[position:end])
         elif kind == _COPY_DATA:
-            payload, end = _copy_payload(data, position)
+            end = end_of_run(data, end, _COPY_DATA)
             if flight.keeps_rows:
-                flight._stream(payload)
+                flight._stream(data[position:end])
+        elif kind == _BOUND and flight._is_repeating():
+            end = max(end, flight._take_executions(data, position))
         elif kind not in _ACKNOWLEDGEMENTS:
             self._take(kind, data[position:end], flight)
         return end
@@ -350,31 +385,9 @@ class ReplyReader:
     def _hold(self, data: bytes, position: int, needed: int) -> int:
         self._held.append(data[position:])
         self._missing = needed - (len(data) - position)
+        if self._missing > 2 * _READ_SIZE:
+            self.read_size = PIECE_SIZE
         return len(data)
-
-
-def _end_of_rows(data: bytes, position: int) -> int:
-    """Where the whole DataRows that start here end."""
-    size = len(data)
-    try:
-        while True:
-            kind, length = _header(data, position)
-            if kind != _ROW or not 0 < length < size - position:
-                return position
-            position += 1 + length
-    except struct.error:
-        return position
-
-
-def _copy_payload(data: bytes, position: int) -> tuple[bytes, int]:
-    """What the whole CopyData messages that start here hold, and where they end."""
-    size, payloads = len(data), []
-    while size - position >= _HEADER_SIZE:
-        kind, length = _header(data, position)
-        if kind != _COPY_DATA or not 0 < length < size - position:
-            break
-        payloads.append(data[position + _HEADER_SIZE : (position := position + 1 + length)])
-    return b"".join(payloads), position
 
 
 def _is_fatal(error: bytes) -> bool:

@@ -1,8 +1,10 @@
 """Refuses, before it is sent, the SQL that would break a promise."""
 
+from collections.abc import Hashable
+
 import asyncpg
 
-from .._sql import LONGEST_CACHED, SqlTraits, classify, last_part
+from .._sql import LONGEST_CACHED, SqlTraits, before_comment, classify, is_closed, last_part
 from .._steps import run_steps
 from .session import Session
 
@@ -12,15 +14,19 @@ def standard_strings(session: Session) -> bool:
 
 
 async def traits_of(session: Session, sql: str) -> SqlTraits:
-    key = sql, standard_strings(session)
+    database, standard = session.statements.database, standard_strings(session)
     cacheable = isinstance(sql, str) and len(sql) <= LONGEST_CACHED
-    if cacheable and (traits := session.statements.database.traits.get(key)):
-        session.statements.database.traits.mark_used(key)
-        return traits
-    traits = await run_steps(classify(*key))
+    keys: list[Hashable] = [(sql, standard)] if cacheable else []
+    if start := cacheable and before_comment(sql):
+        keys.append((start, standard, "and any comment"))
+    for key in keys:
+        if traits := database.traits.get(key):
+            database.traits.mark_used(key)
+            return traits
+    traits = await run_steps(classify(sql, standard))
     session.check_usable()  # other tasks may have run meanwhile
     if cacheable:
-        session.statements.database.add_traits(key, sql, traits)
+        database.add_traits(keys[-1 if start and is_closed(start, standard) else 0], sql, traits)
     return traits
 
 

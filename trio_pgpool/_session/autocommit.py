@@ -7,7 +7,7 @@ import asyncpg
 
 from .._errors import TransactionAborted, forbid_retry
 from .._prepared import PreparedStatement
-from .._protocol import NO_COMMANDS, Column, Flight, Step, commands, messages
+from .._protocol import NO_COMMANDS, Column, Data, Flight, Step, commands, messages
 from .._routes import BEGIN_READ_COMMITTED
 from .._sql import SqlTraits
 from .admission import refuse_parameters, refuse_streams, traits_of
@@ -77,13 +77,13 @@ class _Autocommit(Execution):
 
     async def _send(self, *, may_end: bool) -> Flight:
         flight = await self._send_with_reset(
-            b"".join([*self._requests, messages.SYNC]), self._steps
+            self._join([*self._requests, messages.SYNC]), self._steps
         )
         if self._bound[0][0].has_records:  # their types are looked up once the reset is done
             await self._session.stream.settle()
         return flight
 
-    async def _send_with_reset(self, request: bytes, steps: Sequence[Step]) -> Flight:
+    async def _send_with_reset(self, request: Data, steps: Sequence[Step]) -> Flight:
         session, traits = self._session, self._traits
         statements, leftovers = session.statements, session.current.leftovers
         flight = Flight(self._before.request + request, self._before, steps, interruptible=True)

@@ -4,8 +4,8 @@ from time import monotonic
 
 from .._prepared import Described, PreparedStatement
 from .._protocol import NO_COMMANDS, Flight, messages
-from .._sql import SqlTraits
-from .admission import admit
+from .._sql import SqlTraits, before_comment, is_closed
+from .admission import admit, standard_strings
 from .session import Session
 from .types import learn_types, recall_types
 
@@ -16,11 +16,35 @@ def recall(session: Session, sql: str, record_class: type | None) -> PreparedSta
     statements, key = session.statements, (record_class, sql, session.scope)
     descriptions = statements.database.descriptions
     shared = descriptions.get(key[1:])
-    if shared is None or recall_types(session, _types_in(shared.answers)):
+    if shared is None:
+        return _recall_commented(session, sql, record_class)
+    if recall_types(session, _types_in(shared.answers)):
         return None
     descriptions.mark_used(key[1:])
     statements.put(key, _bindable(session, sql, statements.new_name(), shared, record_class))
     return statements.find(key)
+
+
+def _recall_commented(
+    session: Session, sql: str, record_class: type | None
+) -> PreparedStatement | None:
+    """SQL that differs from a known statement only in its last comment has the same description.
+
+    The server must see the comment, so the result is parsed with each flight, and is not cached.
+    """
+    statements = session.statements
+    if (start := before_comment(sql)) is None:
+        return None
+    # The server has described the start, so it is a whole statement, and the rest is a comment.
+    key = record_class, start, session.scope
+    if statements.database.descriptions.get(key[1:]) is None:
+        return None
+    if (model := statements.find(key) or recall(session, start, record_class)) is None:
+        return None
+    session.current.forget_statements_except(statements.statements.values())
+    statement = PreparedStatement(sql, "", model.shared, model.description, model.codec)
+    statement.assess(statements.effects)
+    return statement
 
 
 async def describe_and_remember(
@@ -43,6 +67,8 @@ async def describe_and_remember(
     statements.put(key, statement)
     if version == statements.database.version:
         statements.database.add_description(key[1:], sql, statement.shared)
+        if (start := before_comment(sql)) and is_closed(start, standard_strings(session)):
+            statements.database.add_description((start, session.scope), start, statement.shared)
     return statement
 
 

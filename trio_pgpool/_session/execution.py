@@ -11,7 +11,7 @@ changed. There are three ways to go on from that, unseen:
   description would have led to the same one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -24,15 +24,17 @@ from .._protocol import (
     NO_COMMANDS,
     BatchNotices,
     Commands,
+    Data,
     Flight,
     Notice,
+    Pieces,
     Step,
     commands,
     messages,
 )
 from .._routes import GUARD_SAVEPOINT, WROTE, news_in
-from .._steps import BYTES_PER_STEP
-from .._values import items_of
+from .._steps import BYTES_PER_STEP, run_steps
+from .._values import LargeArguments, items_of
 from .describe import describe_afresh, describe_and_remember, from_description, recall
 from .ending import clean_up
 from .script import undo_savepoint
@@ -45,13 +47,12 @@ Request: TypeAlias = tuple[str, Sequence[Any]]  # SQL and its arguments
 # Its rows, its CommandComplete, the statement, and its notices if those were asked for.
 Outcome: TypeAlias = tuple[list[Any], bytes, PreparedStatement, list[Notice] | None]
 # A statement in the next flight, with its arguments and their encoding.
-_Bound: TypeAlias = tuple[PreparedStatement, Sequence[Any], bytes]
+Bound: TypeAlias = tuple[PreparedStatement, Sequence[Any], Data]
 
-# A flight is sent once it reaches either size: this bounds memory, and the time that other
-# tasks wait while we encode.
-_MOST_BYTES = 256 * 1024
-_MOST_STEPS = 500
-_ONLY_BIND = Step(messages.BIND_COMPLETE)
+# A flight is sent once it reaches this size, or `_most_steps`. That bounds memory, and the time
+# that other tasks wait while we encode.
+MOST_BYTES = 256 * 1024
+ONLY_BIND = Step(messages.BIND_COMPLETE)
 _TYPES_CHANGED = "the types of its parameters or columns have changed"
 # While binding, these come from other transactions or from the caller, and not from a migration.
 _NOT_FROM_A_MIGRATION = (
@@ -95,8 +96,10 @@ class Execution:
     repeats_statement = False  # all requests have the same SQL, which is described at most once
 
     # The next flight.
-    _bound: list[_Bound]
-    _requests: list[bytes]
+    _bound: list[Bound]
+    _requests: list[Data]
+    _join: Callable[[list[Any]], Data] = b"".join
+    _most_steps = 500
     _steps: list[Step]
     _only_reads = True
     _has_records = False  # the types in one may have to be looked up before its transaction ends
@@ -120,8 +123,8 @@ class Execution:
         self._guards = not is_first_call and session.route.guards_statements
         statement, last_sql, size = None, None, 0
         try:
-            for number, (sql, args) in enumerate(requests):
-                if size >= _MOST_BYTES or len(self._steps) >= _MOST_STEPS:
+            for sql, args in requests:
+                if size >= MOST_BYTES or len(self._steps) >= self._most_steps:
                     size = await self._flush()
                     if statement not in current.confirmed:  # it has turned out stale
                         statement = None
@@ -140,9 +143,11 @@ class Execution:
                 if type(args) is not tuple:
                     args = tuple(items_of(args))
                 try:
-                    values = statement.codec.encode(args)
+                    values: Data = statement.codec.encode(args)
+                except LargeArguments:
+                    statement, values = await self._encode_large(statement, args)
                 except asyncpg.DataError:
-                    statement, values = await self._encode_afresh(statement, args, number)
+                    statement, values = await self._encode_afresh(statement, args)
                 size += self._bind(statement, args, values)
             if self._steps:
                 await self._exchange(may_end=current.is_single_call)
@@ -174,7 +179,7 @@ class Execution:
     async def _describe(self, sql: str) -> PreparedStatement:
         return await describe_and_remember(self._session, sql, self._record_class)
 
-    def _bind(self, statement: PreparedStatement, args: Sequence[Any], values: bytes) -> int:
+    def _bind(self, statement: PreparedStatement, args: Sequence[Any], values: Data) -> int:
         """Add it to the next flight. Gives the size of its request."""
         session, checks = self._session, self._checks
         statements, current = session.statements, session.current
@@ -188,7 +193,7 @@ class Execution:
             parse = statements.recheck(statement, is_guarded=is_guarded, is_later=self._guards)
         names = self.portal + statement.name_in_bind
         request = b"B" + messages.int32(4 + len(names) + len(values)) + names + values
-        step = _ONLY_BIND
+        step = ONLY_BIND
         if is_guarded or parse is not NO_COMMANDS or statements.discards_plans:
             before, after = self._around_bind(statement, parse, is_guarded=is_guarded)
             request = before.request + request + after.request
@@ -251,9 +256,9 @@ class Execution:
         # A command that takes no snapshot, such as LOCK, is always the first of its flight.
         may_write = not self._only_reads and self._bound[-1][0].traits.takes_snapshot
         if may_write:
-            flight = flight_of_writes(session, before, b"".join(self._requests), self._steps)
+            flight = flight_of_writes(session, before, self._join(self._requests), self._steps)
         else:
-            request = b"".join([before.request, *self._requests, after.request])
+            request = self._join([before.request, *self._requests, after.request])
             flight = Flight(request, before, self._steps, after.reply, interruptible=True)
         if self.notices is not None or not self.keeps_rows:
             # Only a block's test has rows of our own, and those must not be dropped.
@@ -298,11 +303,25 @@ class Execution:
         if unfinished:
             await self._run_again(unfinished, checks if flight.error else None)
 
-    # The rest is for an argument that is refused, or a reply that is not as usual.
+    # The rest is for an argument that is large or refused, or a reply that is not as usual.
+
+    async def _encode_large(
+        self, statement: PreparedStatement, args: Sequence[Any]
+    ) -> tuple[PreparedStatement, Data]:
+        try:
+            return statement, await self._encode_in_steps(statement, args)
+        except asyncpg.DataError:
+            return await self._encode_afresh(statement, args)
+
+    async def _encode_in_steps(self, statement: PreparedStatement, args: Sequence[Any]) -> Data:
+        values = await run_steps(statement.codec.encode_in_steps(args))
+        if isinstance(values, Pieces):
+            self._join = Pieces
+        return values
 
     async def _encode_afresh(
-        self, statement: PreparedStatement, args: Sequence[Any], number: int
-    ) -> tuple[PreparedStatement, bytes]:
+        self, statement: PreparedStatement, args: Sequence[Any]
+    ) -> tuple[PreparedStatement, Data]:
         """Perhaps an argument misfits only the types from before a migration.
 
         Nothing that is queued is sent for this, so a bad one does the same whatever we remember.
@@ -317,13 +336,19 @@ class Execution:
             if not old.matches(statement.described):
                 session.statements.database.forget()
         try:
-            return statement, statement.codec.encode(args)
+            return statement, await self._encode_in_steps(statement, args)
         except asyncpg.DataError as error:
-            if self.repeats_statement:
-                error.add_note(f"at item {number} of the arguments, counting from 0")
+            self._explain(error)
             raise error from error.__cause__
 
-    async def _confirm(self, flight: Flight) -> list[_Bound] | None:
+    def _explain(self, error: Exception) -> None:
+        """A subclass may say which of its requests had the refused argument."""
+
+    def _executions(self, bound: Bound) -> list[tuple[Sequence[Any], Data]]:
+        """The arguments and their encoding, for each execution of one step."""
+        return [bound[1:]]
+
+    async def _confirm(self, flight: Flight) -> list[Bound] | None:
         """Compare the descriptions that came with ours. Gives the statements to run again."""
         session, bound, checks = self._session, self._bound, self._checks
         if not flight.status:
@@ -358,7 +383,7 @@ class Execution:
             session, old.sql, old.name, old.traits, answers[:2], self._record_class
         )
         uses = [at for at, one in enumerate(bound) if one[0] is old]
-        if all(old.ran_as(new, *bound[at][1:]) for at in uses):
+        if all(old.ran_as(new, *one) for at in uses for one in self._executions(bound[at])):
             for at in uses:
                 bound[at] = new, *bound[at][1:]
             return True
@@ -368,7 +393,7 @@ class Execution:
             session.current.close_cursor(self.portal.decode())
         return False
 
-    async def _run_again(self, unfinished: list[_Bound], failed: _Checks | None) -> None:
+    async def _run_again(self, unfinished: list[Bound], failed: _Checks | None) -> None:
         session, first = self._session, unfinished[0][0]
         if failed is not None:
             if failed.discards_plans:
@@ -376,7 +401,7 @@ class Execution:
             # It now needs no guard. So if no migration was at fault, it gives its own error.
             if not first.matches((await self._describe(first.sql)).described):
                 session.forget_descriptions()
-        requests = [(statement.sql, args) for statement, args, _ in unfinished]
+        requests = [(one[0].sql, args) for one in unfinished for args, _ in self._executions(one)]
         await self.run(session, requests, self._record_class, self._outcomes)
 
     async def _replay(self, requests: Iterable[Request]) -> list[Outcome]:

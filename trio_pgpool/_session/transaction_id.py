@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from .._errors import CommitUnknown, ConnectionLost, PoolError
-from .._protocol import NO_COMMANDS, Commands, Flight, Step, commands, messages
+from .._protocol import NO_COMMANDS, Commands, Data, Flight, Step, commands, messages
 from .session import Session
 
 _SECONDS_TO_2000 = 946_684_800  # from which PostgreSQL counts a timestamp's microseconds
@@ -63,7 +63,7 @@ def unknown_outcome(what: str, loss: PoolError, why: str) -> CommitUnknown:
 
 
 def flight_of_writes(
-    session: Session, before: Commands, request: bytes, steps: Sequence[Step]
+    session: Session, before: Commands, request: Data, steps: Sequence[Step]
 ) -> Flight:
     """These steps, and then the question if it is needed. Pass it to `take_id` once answered."""
     current, route = session.current, session.route

@@ -1,6 +1,7 @@
 """What can be told from SQL's text, and quoting. No I/O."""
 
 from .bodies import NO_EFFECT, Effect, as_name, body_effects, copied_columns, read_body
+from .comments import before_comment, is_closed
 from .lexer import (
     LONGEST_NAME,
     as_subquery,

@@ -1,7 +1,8 @@
 """Many statements in one call: batches, and `executemany`."""
 
+import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ from trio.lowlevel import checkpoint
 from .._config import check_flag
 from .._errors import RowCountError
 from .._protocol import BatchNotices, Column, Notice, messages
-from .._session import Execution, Outcome, Session, describe_afresh
+from .._session import Execution, Outcome, Repetition, Session, TakeArguments
 from .._sql import Sql, resolve
 from .._steps import ITEMS_PER_STEP, Steps
-from .rows import detached
+from .rows import as_tuples, detached, take_unchanging
 
 
 class _Result(NamedTuple):
@@ -102,38 +103,25 @@ def check_statements(statements: Iterable[Statement], copy: bool = False) -> Ste
     return checked
 
 
-class _Many(Execution):
-    repeats_statement = True
+def _argument_taker(argument_lists: Iterable[Sequence[Any]]) -> TakeArguments:
+    remaining, taken = iter(argument_lists), 0
 
-    def __init__(self, *, with_rows: bool) -> None:
-        self.keeps_rows = with_rows
-
-
-class _AllRows(list[Outcome]):
-    """The first outcome takes the others' rows, since there may be millions of them."""
-
-    def append(self, outcome: Outcome) -> None:
-        if self:
-            self[0][0].extend(outcome[0])
+    def take(count: int) -> list[Any]:
+        nonlocal taken
+        some: list[Any] = []
+        if type(argument_lists) in (list, tuple):
+            some += itertools.islice(remaining, count)
         else:
-            super().append(outcome)
+            take_unchanging(remaining, some, count)
+        if (tuples := as_tuples(some)) is None:
+            for number, args in enumerate(some, taken):
+                if isinstance(args, str | bytes | Mapping) or not hasattr(args, "__getitem__"):
+                    kind = type(args).__name__
+                    raise TypeError(f"item {number} is a {kind}, not a list of arguments")
+        taken += len(some)
+        return tuples or some
 
-
-@dataclass
-class _Repeated:
-    """The requests of `executemany`."""
-
-    sql: str
-    argument_lists: Iterable[Sequence[Any]]
-
-    def __iter__(self) -> Iterator[tuple[str, Sequence[Any]]]:
-        for number, args in enumerate(self.argument_lists):
-            if type(args) is not tuple and (
-                isinstance(args, str | bytes | Mapping) or not hasattr(args, "__getitem__")
-            ):
-                kind = type(args).__name__
-                raise TypeError(f"item {number} is a {kind}, not a list of arguments")
-            yield self.sql, args
+    return take
 
 
 async def execute_many(
@@ -144,14 +132,9 @@ async def execute_many(
     *,
     with_rows: bool,
 ) -> list[Any]:
-    repeated = _Repeated(sql, argument_lists)
-    requests = repeated if type(argument_lists) in (list, tuple) else iter(repeated)
-    if outcomes := await _Many(with_rows=with_rows).run(
-        session, requests, record_class, _AllRows()
-    ):
-        return outcomes[0][0]
-    await describe_afresh(session, sql, record_class)  # bad SQL is still an error
-    return []
+    repetition = Repetition(sql, lambda: _argument_taker(argument_lists), with_rows=with_rows)
+    can_restart = type(argument_lists) in (list, tuple)
+    return await repetition.rows(session, record_class, can_restart=can_restart)
 
 
 class _Batch(Execution):

@@ -5,6 +5,7 @@ import datetime
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from decimal import Decimal
+from operator import countOf
 from types import MappingProxyType, NoneType
 from typing import Any
 from uuid import UUID
@@ -42,6 +43,8 @@ def freeze_rows(rows: Iterable[Sequence[Any]], width: int) -> list[Row]:
 
 def as_tuples(rows: Sequence[Any]) -> list[Row] | None:
     """If all are of the usual classes for a row."""
+    if countOf(map(type, rows), tuple) == len(rows):
+        return list(rows)
     return list(map(tuple, rows)) if _PLAIN_ROWS.issuperset(map(type, rows)) else None
 
 

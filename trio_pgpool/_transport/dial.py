@@ -58,20 +58,20 @@ class Tls:
             else:
                 return await stream.send_all(self._outgoing.read())
 
-    def seal(self, plain: bytes) -> bytes:
+    def seal(self, plain: bytes | memoryview) -> bytes:
         self._object.write(plain)
         return self._outgoing.read()
 
     def unseal(self, sealed: bytes) -> bytes:
         self._incoming.write(sealed)
-        plain = b""
+        records = []
         try:
             # A record holds at most 16 KiB, so each read takes one whole.
             while self._incoming.pending and (record := self._object.read(16384)):
-                plain += record
+                records.append(record)
         except ssl.SSLWantReadError:
             pass
-        return plain
+        return b"".join(records)
 
 
 async def resolve(host: Host) -> list[tuple[int, Any]]:

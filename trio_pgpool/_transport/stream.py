@@ -2,6 +2,7 @@
 
 import math
 import socket
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
@@ -9,14 +10,14 @@ import asyncpg
 import trio
 
 from .._errors import ConnectionLost, PoolError, describe
-from .._protocol import Listener, ReplyReader, Unexpected, messages
+from .._protocol import Data, Listener, Pieces, ReplyReader, Unexpected, messages
 from .cancel import Cancels
 from .dial import Address, Tls
 from .poller import Poller
 from .silence import SilenceWatch
 
-_READ_SIZE = 64 * 1024  # and one read a turn, so that a large result holds up nobody
 _FRESH_SECONDS = 0.002
+_NO_BYTES = memoryview(b"")
 # The SQLSTATEs of idle_in_transaction_session_timeout and transaction_timeout.
 _OWN_TIME_LIMITS = ("25P03", "25P04")
 
@@ -44,7 +45,8 @@ class MessageStream:
         self._left_work_running = False
         self._sock = sock
         self._poller = poller
-        self._backlog = bytearray()
+        self._backlog = _NO_BYTES  # what the kernel has yet to take of one piece
+        self._queue: deque[bytes | memoryview] = deque()  # the pieces behind it, not yet sealed
         self._drained = trio.lowlevel.ParkingLot()
         self._paused = False
         # Until then it has been used so recently that polling it for a hang-up is not worth the
@@ -189,7 +191,7 @@ class MessageStream:
     def read(self) -> None:
         """Take in what has arrived, if anything has."""
         try:
-            data = self._sock.recv(_READ_SIZE)
+            data = self._sock.recv(self.replies.read_size)
             if not data:
                 return self._hang_up("the server closed the connection")
             self.heard_at = monotonic()
@@ -214,29 +216,41 @@ class MessageStream:
 
     def flush(self) -> None:
         try:
-            del self._backlog[: self._sock.send(self._backlog)]
+            if self._backlog:
+                self._backlog = self._backlog[self._sock.send(self._backlog) :] or _NO_BYTES
+            while self._queue and not self._backlog:
+                piece = self._queue.popleft()
+                self._backlog = memoryview(piece if self.tls is None else self.tls.seal(piece))
         except OSError as error:
             self._send_failed(error)
         if not self._backlog:
             self._drained.unpark_all()
             self._watch()
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Data) -> None:
         if not self._awaits_tick:
             self._check_silence_soon()
         self.fresh_until, sent = monotonic() + _FRESH_SECONDS, 0
+        if self._backlog or isinstance(data, Pieces):
+            return self._enqueue(data)
         try:
             if self.tls is not None:
                 data = self.tls.seal(data)
-            if not self._backlog and (sent := self._sock.send(data)) == len(data):
-                return
+            if (sent := self._sock.send(data)) == len(data):
+                return None
         except OSError as error:
             self._send_failed(error)
-        if self._backlog:
-            self._backlog += data
-        elif not self._hung_up.is_set():
-            self._backlog += memoryview(data)[sent:]
+        if not self._hung_up.is_set():
+            self._backlog = memoryview(data)[sent:]
             self._watch()
+        return None
+
+    def _enqueue(self, data: Data) -> None:
+        if not self._hung_up.is_set():
+            self._queue += data.pieces if isinstance(data, Pieces) else [data]
+            if not self._backlog:
+                self.flush()
+                self._watch()
 
     def _send_failed(self, error: OSError) -> None:
         if not isinstance(error, BlockingIOError):
@@ -254,7 +268,8 @@ class MessageStream:
         self._poller.cancel_call(self._check_silence)  # which would keep the whole session alive
         self._hung_up.set()
         self._sock.close()
-        self._backlog.clear()
+        self._backlog = _NO_BYTES
+        self._queue.clear()
 
     def _watch(self) -> None:
         if not self._hung_up.is_set():

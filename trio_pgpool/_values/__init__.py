@@ -1,6 +1,7 @@
 """Python values to and from PostgreSQL's, by way of asyncpg. No I/O."""
 
 from .codec import Codec
+from .large import LargeArguments
 from .plain import items_of, refuse_table
 from .row_encoder import ArraysEncoder, BadRow, CopyEncoder
 from .statement_codec import StatementCodec

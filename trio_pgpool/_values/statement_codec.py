@@ -1,26 +1,30 @@
 """Encodes one statement's arguments, and decodes its rows."""
 
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from operator import call, countOf
+from operator import call, countOf, itemgetter, length_hint
 from types import NoneType
 from typing import Any, NamedTuple
 
 import asyncpg
 
 from .._asyncpg import Protocol, make_record
+from .._protocol import Data, Pieces, messages
 from .._steps import Steps
-from . import binary
+from . import binary, large
 from .coder import Coder
 from .converter import Context, Converter
 from .table_coder import Row, TableCoder
-from .text_format import with_texts
+from .text_format import TEXT_FORMAT, head_of, take_apart, with_texts
 
 _MOST_PLANS = 64
 _MOST_VALUES = 16  # beyond so many arguments, asyncpg is quicker
 _MOST_COLUMNS = 6  # and beyond so many columns, unless all have a fixed width
 _ALL_BINARY = b"\0\1\0\1"  # a list of formats that has only one, which is binary
+_MOST_BYTES_AT_ONCE = 4 << 20
+_FIXED_SIZE = {*binary.FIXED_WIDTH, "date", "numeric", "time", "timestamp", "timestamptz", "uuid"}
 _FIRST_VALUE = 7  # in a DataRow, after its kind, its length and its number of columns
 _read_length = struct.Struct("!i").unpack_from
 
@@ -31,6 +35,8 @@ class _Plan(NamedTuple):
     packers: tuple[binary.Packer, ...] | None  # None if asyncpg must encode them
     converts: bool  # one of them is not of its type's own class
     has_converter: bool  # which may find the same of a value, as of a naive datetime
+    # The arguments that could be large: each position, and the length up to which it is not.
+    sized: tuple[tuple[int, int], ...]
 
 
 class StatementCodec:
@@ -59,10 +65,14 @@ class StatementCodec:
         if column_types is not None:
             self._choose_decoder(list(column_types.values()))
 
-    def encode(self, args: Sequence[Any]) -> bytes:
-        """What follows the two names in a Bind."""
+    def encode(self, args: Sequence[Any], *, at_once: bool = False) -> bytes:
+        """What follows the two names in a Bind. May raise `LargeArguments`, unless `at_once`."""
         classes = tuple(map(type, args))
-        packers, self.converted, has_converter = self._plans.get(classes) or self._plan(classes)
+        plan = self._plans.get(classes) or self._plan(classes)
+        packers, self.converted, has_converter, sized = plan
+        for at, small in sized:
+            if length_hint(args[at]) > small and not at_once and large.is_large(args[at]):
+                raise large.LargeArguments
         if packers is None:
             data = self._encode_by_asyncpg(args, classes)
         else:
@@ -74,21 +84,63 @@ class StatementCodec:
             self.converted |= self._context.take_conversion()
         return data
 
-    def encode_many(self, rows: Sequence[Row]) -> list[bytes] | None:
+    def encode_in_steps(self, args: Sequence[Any]) -> Steps[Data]:
+        """Like `encode`, for arguments of any size."""
+        rest, split, converted = list(args), {}, False
+
+        def encode_array(at: int, items: list[Any]) -> bytes | None:
+            nonlocal converted
+            alone = [items if other == at else None for other in range(len(args))]
+            formats, values, _ = take_apart(self.encode(alone, at_once=True))
+            converted |= self.converted
+            return None if formats[at] == TEXT_FORMAT else values[at][4:]
+
+        for at, _ in self._plan(tuple(map(type, args))).sized:
+            with contextlib.suppress(Exception):  # encoding it whole will say what is wrong
+                if large.is_large(args[at]):
+                    encode = functools.partial(encode_array, at)
+                    pieces = yield from large.split(self._parameter_types[at], args[at], encode)
+                    if pieces is not None:
+                        rest[at], split[at] = None, pieces
+        data = self.encode(rest, at_once=True)
+        if not split:
+            return data
+        self.converted |= converted
+        formats, values, end = take_apart(data)
+        whole = (
+            messages.int32(len(split[at])) + split[at] if at in split else value
+            for at, value in enumerate(values)
+        )
+        return Pieces([head_of(formats), *whole, end])
+
+    def encode_many(self, rows: Sequence[Any]) -> list[bytes] | None:
         """For each, what `encode` has between `head` and `result_formats`.
 
         Gives None if they must be encoded one by one, as to tell which of them is refused.
         """
         coder = self._table_coder = self._table_coder or self._make_table_coder()
-        if coder is None or countOf(map(len, rows), len(coder.converters)) != len(rows):
+        if coder is None or countOf(map(type, rows), tuple) != len(rows):
+            return None
+        if countOf(map(len, rows), len(coder.converters)) != len(rows):
             return None
         try:
+            if self._size_of(rows) > _MOST_BYTES_AT_ONCE:
+                return None
             columns = coder.convert_columns(rows)
             return None if coder.has_literal(columns) else coder.encode_each(columns)
         except Exception:
             return None
         finally:
             self.converted = self._context.take_conversion()
+
+    def _size_of(self, rows: Sequence[Row]) -> int:
+        """Roughly, before they are encoded."""
+        return sum(
+            sum(map(length_hint, map(itemgetter(at), rows)))
+            * (large.BYTES_PER_ELEMENT if name == large.ARRAY else 1)
+            for at, name in enumerate(self._parameter_types)
+            if name not in _FIXED_SIZE
+        )
 
     @functools.cached_property
     def result_formats(self) -> bytes:
@@ -132,7 +184,12 @@ class StatementCodec:
             packers = None if None in found else tuple(filter(None, found))
         if len(self._plans) >= _MOST_PLANS or len(classes) > _MOST_VALUES:
             self._plans.clear()
-        plan = self._plans[classes] = _Plan(packers, converts, bool(conversions))
+        sized = tuple(
+            (at, 0 if name == large.ARRAY else large.LARGE)
+            for at, (name, kind) in enumerate(zip(self._parameter_types, classes, strict=False))
+            if large.can_be_split(name, kind)
+        )
+        plan = self._plans[classes] = _Plan(packers, converts, bool(conversions), sized)
         return plan
 
     def _encode_by_asyncpg(self, args: Sequence[Any], classes: tuple[type, ...]) -> bytes:
