@@ -1,7 +1,8 @@
 """Run by test_dropped_packets.py inside a network namespace, where it may drop packets.
 
 Each "host" is a relay on the namespace's loopback, to a server's Unix socket outside it. Give
-`defaults` as a third argument to time a failover under the default options.
+`defaults` as a third argument to time a move between two routes under the default options, or
+`promoted` and a second socket for a failover to that server.
 """
 
 import contextlib
@@ -25,6 +26,9 @@ LONGER_THAN_THE_LIMIT = 4.5
 class Host:
     sessions = 0
 
+    def __init__(self, socket=SOCKET):
+        self._socket = socket
+
     async def start(self, nursery):
         serve = partial(trio.serve_tcp, self._relay, 0, host="127.0.0.1")
         (listener,) = await nursery.start(serve)
@@ -39,7 +43,10 @@ class Host:
             nursery.cancel_scope.cancel()
 
         self.sessions += 1
-        async with await trio.open_unix_socket(SOCKET) as server, trio.open_nursery() as nursery:
+        async with (
+            await trio.open_unix_socket(self._socket) as server,
+            trio.open_nursery() as nursery,
+        ):
             nursery.start_soon(pump, client, server)
             nursery.start_soon(pump, server, client)
 
@@ -67,7 +74,8 @@ async def fail_over(nursery, parameters, after_sending=False, **options):
 
     async def statement(sql="select 1"):
         try:
-            await pool.execute(sql)
+            async with pool.transaction() as tx:  # a single read would be repeated unseen
+                await tx.execute(sql)
         except (ConnectionLost, PoolTimeout) as error:
             errors.append(f"{type(error).__name__}: {error}")
             return False
@@ -90,6 +98,15 @@ async def fail_over(nursery, parameters, after_sending=False, **options):
             "errors": errors,
             "at second": second.sessions,
         }
+
+
+async def reach_promoted(nursery, socket):
+    """With no time limit that could end the wait. Gives the port of the server that answers."""
+    first, second = await Host().start(nursery), await Host(socket).start(nursery)
+    dsn = at(first, second, keepalives_idle="600", connect_timeout="600")
+    async with open_pool(dsn, size=2, health_interval=600, grace=600) as pool:
+        first.drop_packets()
+        return await pool.run_transaction(lambda tx: tx.fetchval("select current_setting('port')"))
 
 
 async def block(nursery, admin, key, then_drop=False):
@@ -138,6 +155,8 @@ async def main():
             if sys.argv[3:] == ["defaults"]:
                 scenarios.start_soon(note, "before sending", fail_over, {})
                 scenarios.start_soon(note, "after sending", fail_over, {}, True)
+            elif sys.argv[3:4] == ["promoted"]:
+                scenarios.start_soon(note, "port", reach_promoted, sys.argv[4])
             else:
                 quick = partial(note, wait_timeout=1.2, connect_timeout=1.5)
                 scenarios.start_soon(quick, "failover", fail_over, SHORT)

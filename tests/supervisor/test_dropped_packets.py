@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from trio_pgpool.testing import temporary_server
+
 # In a user namespace too, unless we are root.
 UNSHARE = ["unshare", "--net"] + ["--map-root-user"] * bool(os.geteuid())
 
@@ -35,3 +37,11 @@ def test_a_silent_host_is_left_and_a_live_one_never(pg_server, pg_dsn):
     assert not any("shorten" in error for error in failover["errors"]), failover
     assert (results["slow"], results["blocked"]) == ("SELECT 1", "COPY 1500")
     assert "acknowledged nothing" in results["blocked, then dropped"]
+
+
+def test_a_primary_that_drops_packets_is_left_for_its_promoted_standby():
+    with temporary_server() as primary, primary.standby() as standby:
+        standby.promote()
+        socket = f"{standby.socket_dir}/.s.PGSQL.{standby.port}"
+        results = run_in_a_namespace(primary, primary.dsn, "promoted", socket)
+    assert results == {"port": str(standby.port)}

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import trio
+from sqlalchemy import text
 
 from trio_pgpool import PoolClosed, PoolTimeout, Server, open_pool
 from trio_pgpool._connect import Position, position
 from trio_pgpool._protocol import messages
+from trio_pgpool.sqlalchemy import Session, create_engine
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import all_idle, cancelled_at, held, until
@@ -425,3 +427,41 @@ async def test_tokens_hold_across_a_failover(own_pair):
             await catch_up(new, follower)
             assert await read(pool, number, after=token) == (follower.port, True)
             assert await read(pool, early, after=early_token) == (follower.port, True)
+
+
+async def test_a_replica_that_follows_the_new_primary_serves_after_a_restartpoint(own_pair):
+    old, new = own_pair
+    with old.standby() as follower:
+        await catch_up(old, new)
+        await in_thread(old.stop)
+        await in_thread(new.promote)
+        link = follower.sql("show primary_conninfo").replace("'", "''")
+        link += f" host={new.host} port={new.port}"
+        follower.sql(f"alter system set primary_conninfo = '{link}'; select pg_reload_conf()")
+        async with open_both(new.dsn, follower.dsn) as pool:
+            number = await insert(pool)
+            token = await pool.position()
+            assert (await read(pool, number, after=token))[1]
+            new.sql("checkpoint")
+            await catch_up(new, follower)
+            follower.sql("checkpoint")
+            await until(lambda: is_served_by(pool, follower, after=token))
+
+
+async def test_handles_and_sqlalchemy_take_a_token(both):
+    primary, standby = both
+    async with paused(standby), open_both(primary.dsn, standby.dsn, None) as pool:
+        await insert(pool)
+        for token, server in [(None, standby), (await pool.position(), primary)]:
+            assert await pool.with_options(replica=True, after=token).fetchval(PORT) == server.port
+            async with Session(create_engine(pool), replica=True, after=token) as session:
+                assert await session.scalar(text(PORT)) == server.port
+
+
+async def test_a_token_keeps_pgpool_from_choosing_a_standby(balanced):
+    primary, pgpool = balanced
+    async with open_pool(pgpool.dsn, size=1) as pool:
+        sql = "select current_setting('port')::int"
+        for after, count in [(None, 2), (await pool.position(), 1)]:
+            ports = {await pool.fetchval(sql, replica=True, after=after) for _ in range(40)}
+            assert primary.port in ports and len(ports) == count
