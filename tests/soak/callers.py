@@ -1,5 +1,6 @@
 """The tasks that make transfers and reads, cancel some of them, and judge how each one ended."""
 
+import re
 from functools import partial
 
 import asyncpg
@@ -22,6 +23,11 @@ _EXPECTED = (
     asyncpg.DeadlockDetectedError,
     asyncpg.SerializationError,
 )
+_DOUBTS = {
+    "out of time": r"\(grace is over",
+    "no id": r"\(there is no transaction id",
+    "restarted": r"\((the server has restarted|another server answers)",
+}
 _CANCELLED_SHARE = 0.3
 _SLOWEST_LEAVING = GRACE + 5  # a COMMIT may take grace; the rest is for a loaded machine
 
@@ -39,7 +45,7 @@ async def keep_reading(rng, route, report, stop):
     async def once(scope):
         style = rng.choice(Reading.STYLES)
         where = f"a read ({route.name}, {style.__name__})"
-        outcome = await _judge(partial(style, Reading(rng, route)), scope, where, report, is_stale)
+        outcome = await judge(partial(style, Reading(rng, route)), scope, where, report, is_stale)
         report.count("reads", outcome, route.name)
         if outcome == "acknowledged":
             report.count("acknowledged, by call", style.__name__, route.name)
@@ -51,9 +57,33 @@ async def keep_reading(rng, route, report, stop):
 async def make_transfer(transfer, style, ledger, report):
     route = transfer.route.name
     where = f"transfer {transfer.number} ({route}, {style.__name__})"
-    outcome = await _judge(partial(style, transfer), transfer.scope, where, report)
+
+    async def call():
+        try:
+            return await style(transfer)
+        except CommitUnknown as error:
+            _judge_doubt(error, transfer, style, where, report)
+            raise
+
+    outcome = await judge(call, transfer.scope, where, report)
     ledger.record(transfer.number, route, style.__name__, outcome)
     return outcome
+
+
+def _judge_doubt(error, transfer, style, where, report):
+    """`CommitUnknown` needs a reason, and a server that is up must not be it."""
+    route = transfer.route
+    reason = next(
+        (name for name, words in _DOUBTS.items() if re.search(words, str(error))), "other"
+    )
+    report.count("CommitUnknown, by reason", reason, route.name)
+    is_fair = {
+        "out of time": True,
+        "no id": style is Transfer.sometimes_writes,
+        "restarted": route.has_outages,
+    }
+    if not is_fair.get(reason):
+        report.violation("a COMMIT was left unsettled", f"{where}: {describe(error)}")
 
 
 async def _keep_calling(rng, stop, once):
@@ -68,7 +98,7 @@ async def _keep_calling(rng, stop, once):
         await trio.sleep(rng.uniform(0, 0.005))
 
 
-async def _judge(call, scope, where, report, also_expected=lambda error: False):
+async def judge(call, scope, where, report, also_expected=lambda error: False):
     """Make the call, report what is wrong with how it ended, and name its outcome."""
     outcome = "cancelled"
     with trio.move_on_after(PATIENCE) as patience, scope:
@@ -76,6 +106,8 @@ async def _judge(call, scope, where, report, also_expected=lambda error: False):
             outcome = await call() or "acknowledged"
         except Exception as error:
             outcome = type(error).__name__
+            if "The server has rolled it back" in str(error):
+                outcome = "COMMIT lost, rolled back"
             if not also_expected(error) and (check := _broken_by(error)):
                 report.violation(check, f"{where}: {describe(error)}")
     if patience.cancel_called or trio.current_time() - scope.deadline > _SLOWEST_LEAVING:

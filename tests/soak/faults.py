@@ -34,11 +34,14 @@ def server_faults(rig):
     }
 
 
-def link_faults(rng, proxy, unknown_commits):
+def link_faults(rng, proxy):
+    return {"links frozen": partial(_freeze, rng, proxy), "links cut": partial(_cut, proxy)}
+
+
+def commit_faults(proxy, lost_commits):
     return {
-        "links frozen": partial(_freeze, rng, proxy),
-        "links cut": partial(_cut, proxy),
-        "COMMIT reply lost": partial(_lose_commit_reply, proxy, unknown_commits),
+        "COMMIT lost": partial(_lose_commit, proxy, proxy.hold_request, lost_commits),
+        "COMMIT reply lost": partial(_lose_commit, proxy, proxy.hold_reply, lost_commits),
     }
 
 
@@ -73,18 +76,20 @@ async def _cut(proxy):
     return True
 
 
-async def _lose_commit_reply(proxy, unknown_commits):
+async def _lose_commit(proxy, hold_back, lost_commits):
     # A login and a reset hold the word too. So give logins some time first, and count it only once
-    # a caller is left in doubt.
+    # a caller has met it.
     await trio.sleep(0.2)
     if not proxy.sessions:
         return False
-    before = unknown_commits()
-    hold = proxy.lose_reply(b"\0COMMIT")
+    before = lost_commits()
+    hold = hold_back(b"\0COMMIT")
     reached = await _reached(hold)
-    hold.release()
-    await trio.sleep(0.1)
-    return reached and unknown_commits() > before
+    hold.cut()
+    with trio.move_on_after(2 * GRACE):
+        while reached and lost_commits() == before:  # noqa: ASYNC110
+            await trio.sleep(0.02)
+    return reached and lost_commits() > before
 
 
 async def _delay_cancels(rng, route):

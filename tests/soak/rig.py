@@ -64,6 +64,7 @@ class Route:
     settles_at: int  # how many connections stay logged in when nothing runs
     # Whether transfers stay long on the server, so that a late cancel request would hit one.
     lingering: bool = False
+    has_outages: bool = False  # whether the server restarts in this round
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from . import facts, faults, resources
 from .bystander import keep_watching
 from .callers import keep_reading, keep_transferring
 from .failovers import open_failovers
+from .leaders import Leaders
 from .ledger import Ledger
 from .load import load_faults
 from .rig import GRACE, MAX_WAITING, PATIENCE, POOL_SIZE, Route
@@ -66,12 +67,13 @@ class _Rounds:
         self._seeds = random.Random(seed)
         self._ledger = Ledger(report)
         self._stream = Stream(self._new_rng(), lanes_proxy, report)
+        self._leaders = Leaders(self._new_rng(), rig, routes, report)
 
     async def run(self, seconds, on_round):
         end = trio.current_time() + seconds
         report = self._report
         early = late = None
-        # Outages take up much of a round, so in every other one only demand and the schema change.
+        # Outages take up much of a round, so in every other one the server stays up.
         with_outages = itertools.cycle([True, False])
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stream.run, name="stream")
@@ -83,6 +85,7 @@ class _Rounds:
                 if has_outages:
                     await self._failovers.play_round()
                 await self._ledger.audit(self._rig)
+                await self._leaders.audit()
                 await facts.audit(self._rig, report)
                 if not (await self._audit_stream() and await self._heal()):
                     break
@@ -94,8 +97,11 @@ class _Rounds:
             resources.compare(early, late, report)
         for route in self._routes:
             totals = route.pool.statistics()
-            for name in "logins", "failed_logins", "connections_lost":
+            for name in "logins", "failed_logins", "connections_lost", "commits_settled":
                 report.count("pools", name, route.name, getattr(totals, name))
+        report.count("pools", "commits_settled", "lanes", self._stream.verdicts())
+        if not report.tables["pools"]["commits_settled"].total():
+            report.violation("a COMMIT was left unsettled", "not one has had a verdict")
 
     def _new_rng(self):
         """One for each task, so that its choices do not depend on the others' timing."""
@@ -103,7 +109,10 @@ class _Rounds:
 
     async def _storm(self, with_outages):
         report, stop = self._report, trio.Event()
+        for route in self._routes:
+            route.has_outages = with_outages
         async with trio.open_nursery() as clients:
+            clients.start_soon(self._leaders.run, stop, name="leaders")
             for route in self._routes * _CALLERS:
                 arguments = self._new_rng(), route, self._ledger, report, stop
                 clients.start_soon(keep_transferring, *arguments, name=f"{route.name} caller")
@@ -122,21 +131,26 @@ class _Rounds:
         for route in self._routes:
             yield route.name, load_faults(self._new_rng(), route, self._ledger, self._report)
         # In the same deck as the restarts, since psql needs a server.
-        migrations = {"columns migrated": partial(facts.migrate, self._new_rng(), self._rig)}
-        if not with_outages:
-            yield "server", migrations
-            return
-        figure = self._report.figure
-        yield "server", faults.server_faults(self._rig) | migrations
-        lane_errors = partial(figure, "lane rows", "LaneErrors", "lanes")
-        yield "lanes", faults.link_faults(self._new_rng(), self._lanes_proxy, lane_errors)
+        by_psql = {
+            "columns migrated": partial(facts.migrate, self._new_rng(), self._rig),
+            "leader deposed": self._leaders.depose,
+        }
+        yield "server", by_psql | (faults.server_faults(self._rig) if with_outages else {})
+        deck = faults.commit_faults(self._lanes_proxy, self._stream.lost_commits)
+        if with_outages:
+            deck |= faults.link_faults(self._new_rng(), self._lanes_proxy)
+        yield "lanes", deck
         for route in self._routes:
-            rng, unknown = (
-                self._new_rng(),
-                partial(figure, "transfers", "CommitUnknown", route.name),
-            )
-            deck = faults.link_faults(rng, route.proxy, unknown)
-            yield route.name, deck | faults.cancel_faults(rng, route)
+            rng = self._new_rng()
+            deck = faults.commit_faults(route.proxy, partial(self._lost_commits, route))
+            if with_outages:
+                deck |= faults.link_faults(rng, route.proxy) | faults.cancel_faults(rng, route)
+            yield route.name, deck
+
+    def _lost_commits(self, route):
+        """On a loaded machine, the short grace may be over before a verdict."""
+        unknown = self._report.figure("transfers", "CommitUnknown", route.name)
+        return route.pool.statistics().commits_settled + unknown
 
     async def _audit_stream(self, stop=False):
         with trio.move_on_after(PATIENCE) as scope:

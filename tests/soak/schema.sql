@@ -14,6 +14,8 @@ from generate_series(1, :tenants) tenant, generate_series(1, :accounts) id;
 create table transfers (id bigint, tenant int, payer int, payee int, amount int);
 create table ticks (position bigint generated always as identity, number bigint, key text);
 create sequence litter_numbers;
+create table decrees (number bigint, token bigint);
+grant select, insert on decrees to app;
 
 alter table accounts enable row level security;
 alter table transfers enable row level security;

@@ -35,6 +35,8 @@ class Stream:
         self._settled = trio.Event()
         self._settled.set()
         self._stopping = False
+        self._lanes = None
+        self._earlier_verdicts = 0
 
     async def run(self):
         while not self._stopping:
@@ -47,6 +49,13 @@ class Stream:
                     raise
                 await trio.sleep(0.05)
         self._mark_settled()
+
+    def verdicts(self):
+        now = self._lanes.statistics().commits_settled if self._lanes else 0
+        return self._earlier_verdicts + now
+
+    def lost_commits(self):
+        return self.verdicts() + self._report.figure("lane rows", "LaneErrors", "lanes")
 
     async def settle(self, *, stop=False):
         """Return once the lanes have answered for every row so far, by a flush or their exit."""
@@ -79,6 +88,7 @@ class Stream:
         async with open_lanes(
             self._proxy.dsn, "ticks", ["number", "key"], lanes=LANES, batch_rows=50, grace=GRACE
         ) as lanes:
+            self._earlier_verdicts, self._lanes = self.verdicts(), lanes
             while not self._stopping:
                 await self._send(lanes)
                 if not self._settled.is_set() and not self._stopping:

@@ -165,6 +165,12 @@ async def test_a_question_whose_own_link_is_cut_is_asked_again(pool, proxy):
     assert (await stored(pool), proxy.logins) == ([1], 3)
 
 
+async def test_a_long_back_off_does_not_outlast_grace(pg_proxy):
+    async with open_pool(pg_proxy.dsn, size=1, reconnect_delay=(600, 600)) as pool:
+        pg_proxy.lose_reply(COMMIT)
+        assert await pool.execute(PUT, 1) == "INSERT 0 1"
+
+
 async def test_closing_waits_for_a_verdict(proxy, admin):
     async with trio.open_nursery() as outside, open_pool(proxy.dsn, size=1) as pool:
         lost = proxy.lose_reply(COMMIT)

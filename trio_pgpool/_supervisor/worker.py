@@ -88,6 +88,8 @@ class Worker:
                 if self.state == "expiring":
                     await self._rest()
                 else:
+                    if self._connection.has_lost_commit:  # its caller waits only for `grace`
+                        pause = min(pause, self._limits.grace / 10)
                     await self.server.outage.back_off(pause, lambda: self.channel.queue.waiters)
                     self._enter("retrying" if self.state == "failed" else "connecting")
 
