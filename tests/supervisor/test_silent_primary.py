@@ -256,16 +256,15 @@ async def test_a_primary_that_refuses_further_logins_is_not_left(forked, hosts):
         assert await pool.fetchval(f"{PORT} from pg_sleep({LONG_ENOUGH})") == forked[0].port
 
 
-async def test_a_server_of_another_cluster_is_no_successor(forked, pg_server):
-    forked[0].sql(f"create role twin login password '{pg_server.password}'")
-    pg_server.sql(f"create role twin login password '{pg_server.password}'")
+async def test_a_server_of_another_cluster_is_no_successor(forked, pg_server, role):
+    forked[0].sql(f"create role {role} login password 'first'")
 
     async def thaw():
         await until(lambda: second.logins >= 4)
         first.thaw()
 
     async with proxies(forked[0], pg_server) as (first, second, dsn):
-        dsn = replace_dsn(dsn, user="twin", password=pg_server.password)
+        dsn = replace_dsn(dsn, user=role, password="first")
         async with open_pool(dsn, size=1, **PATIENT) as pool:
             first.freeze()
             async with meanwhile(thaw):

@@ -56,7 +56,7 @@ class Connection:
         login, term = await self._log_in()
         self._member = server.primary.join(login, term)
         self._last_login = login.server, login.place
-        self.freshness = server.lag and server.lag.freshness_of(login.server)
+        self.freshness = server.lag.freshness_of(login.server) if server.lag else None
         login.session.report_waits(server.failover.note_wait)
         if generation != server.generation:
             server.primary.outdate(login.session)
