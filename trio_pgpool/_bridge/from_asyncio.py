@@ -90,11 +90,21 @@ class AsyncioCall(Call):
         self.loop = task.get_loop()
         super().__init__(bridge, function, deadline, bridge.caller(task, _Task))
 
-    def _wake_caller(self) -> None:
+    def wake_callers(self, calls: list[AsyncioCall]) -> None:
+        def wake() -> None:
+            for call in calls:
+                call._woken()
+
         try:
-            self.loop.call_soon_threadsafe(self._woken)
+            self.loop.call_soon_threadsafe(wake)
         except RuntimeError:  # the loop has closed, so nobody will answer or wait
-            self.cancel()
+            for call in calls:
+                call.cancel()
+
+    def _send(self, message: Callable[[], object]) -> None:
+        """Trio is woken after this turn of the loop, in which other tasks may send more."""
+        self.bridge.post(self, message)
+        self.loop.call_soon(self.bridge.wake_trio)
 
     def _woken(self) -> None:
         self._has_news = True

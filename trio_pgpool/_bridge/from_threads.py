@@ -66,8 +66,9 @@ class ThreadCall(Call):
                 "thread, as with trio.to_thread.run_sync"
             )
 
-    def _wake_caller(self) -> None:
-        self._news.put(None)
+    def wake_callers(self, calls: list[ThreadCall]) -> None:
+        for call in calls:
+            call._news.put(None)
 
     def run(self, *, sets_context: bool = False) -> Any:
         try:

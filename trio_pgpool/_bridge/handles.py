@@ -153,11 +153,13 @@ class TransactionHandle(Handle, of=Transaction):
         async def run(call: Call) -> None:
             async def body(_: None) -> Any:
                 # At the deadline, the whole transaction ends. Only then may its savepoints.
-                deadline, call.scope.deadline = call.scope.deadline, inf
+                scope = call.scope
+                assert scope is not None
+                deadline, scope.deadline = scope.deadline, inf
                 try:
                     return await call.ask(None)
                 finally:
-                    call.scope.deadline = deadline
+                    scope.deadline = deadline
 
             await hold(savepoint, body)
 
