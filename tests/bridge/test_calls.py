@@ -105,6 +105,8 @@ async def test_bad_input_gets_a_clear_error(api, pg_dsn):
             await pool.with_options(timeout=-1).with_options(role="member").fetch("select")
         with pytest.raises(TypeError, match="tenant"):
             await pool.fetch("select", tenant="a")
+        with pytest.raises(AttributeError, match=r"pool\.transaction"):
+            pool.acquire()
         async with (block := pool.transaction()) as tx:
             pass
         with pytest.raises(RuntimeError, match="entered only once"):

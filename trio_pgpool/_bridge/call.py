@@ -277,8 +277,8 @@ class Call:
             trio.socket.set_custom_hostname_resolver(_Resolver())
             self.bridge.own_the_run()
             with trio.CancelScope() as scope:
-                error = await self._execute(scope)
-            return error
+                return await self._execute(scope)
+            raise AssertionError("`_execute` catches each cancellation")
 
         def run() -> None:
             try:
@@ -380,10 +380,11 @@ class Call:
             self.result = await self._function(self)
         except BaseException as error:
             # A transaction may have closed only because its deadline, which is ours, has passed.
-            if scope.cancel_called and is_only(error, (trio.Cancelled, trio.ClosedResourceError)):
+            is_cancelled = is_only(error, trio.Cancelled)
+            if scope.cancel_called and (is_cancelled or type(error) is trio.ClosedResourceError):
                 self.was_cancelled = True
                 return TimeoutError("timeout= has run out, so the work was cancelled")
-            return _closed() if is_only(error, trio.Cancelled) else error
+            return _closed() if is_cancelled else error
         finally:
             self.scope = None
             if self.deadline != inf:

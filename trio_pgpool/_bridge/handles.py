@@ -19,10 +19,11 @@ import trio
 
 from .._config import check_seconds
 from .._lanes import Key, Lanes, LaneStatistics
+from .._mistakes import POOL_METHODS, TRANSACTION_METHODS, explaining
 from .._pool import Pool, Ticket
 from .._protocol import Column
 from .._steps import ITEMS_PER_STEP
-from .._supervisor import PoolStatistics
+from .._supervisor import Holder, PoolStatistics
 from .._transaction import Cursor, Transaction
 from .call import Bridge, Call
 from .data import with_caller_data
@@ -129,6 +130,9 @@ class TransactionHandle(Handle, of=Transaction):
     _target: Transaction
     _cursor_class: type[CursorHandle]
 
+    if not TYPE_CHECKING:
+        __getattr__ = explaining(TRANSACTION_METHODS)
+
     def __init__(self, target: Transaction, bridge: Bridge, deadline: float) -> None:
         super().__init__(target, bridge)
         self._deadline = deadline
@@ -179,6 +183,9 @@ class PoolHandle(Handle, of=Pool):
     _target: Pool
     _transaction_class: type[TransactionHandle]
     _ticket_class: type[TicketHandle]
+
+    if not TYPE_CHECKING:
+        __getattr__ = explaining(POOL_METHODS)
 
     def __init__(self, target: Pool, bridge: Bridge, timeout: float | None = None) -> None:
         super().__init__(target, bridge)
@@ -237,6 +244,11 @@ class PoolHandle(Handle, of=Pool):
     def statistics(self) -> PoolStatistics:
         """As :meth:`trio_pgpool.Pool.statistics`."""
         return self._target.statistics()  # which is safe in any thread
+
+    def holders(self) -> list[Holder]:
+        """As :meth:`trio_pgpool.Pool.holders`, with the name of each task or thread."""
+        holders: list[Holder] = self._now(self._target.holders)
+        return holders
 
     def resize(self, size: int) -> None:
         """As :meth:`trio_pgpool.Pool.resize`."""

@@ -17,6 +17,7 @@ from .._prepared import Databases
 from .._protocol import Flight
 from .._routes import LoginState, Route, SessionPooler
 from .._session import Session, clean_up, join_database, run_script
+from .._threads import in_thread
 from .._transport import Address, Poller, dial
 from .event_triggers import refuse_state_from_login_triggers
 from .pooler import PresetRole, bare_startup, check_presets, refuse_statement_cache, split_settings
@@ -104,9 +105,8 @@ class Attempt:
     async def _context(self) -> ssl.SSLContext:
         """Built once a login, so that renewed certificates are read, and kept for cancelling."""
         if not self._used_tls:
-            self._tls_context = self._endpoint.ssl or await trio.to_thread.run_sync(
-                self._endpoint.target.tls.context, abandon_on_cancel=True
-            )
+            endpoint = self._endpoint
+            self._tls_context = endpoint.ssl or await in_thread(endpoint.target.tls.context)
             self._used_tls = True
         return self._tls_context
 
