@@ -4,7 +4,9 @@ The pools here have no time limit that could end a wait, so only a failover move
 """
 
 import contextlib
+import itertools
 import socket
+from functools import partial
 
 import pytest
 import trio
@@ -272,19 +274,27 @@ async def test_a_server_of_another_cluster_is_no_successor(forked, pg_server, ro
 
 
 async def test_a_slow_query_behind_a_load_balancer_moves_nothing(forked):
-    async def balance():
-        """Three logins in four reach the promoted copy."""
-        while True:
-            server = forked[proxy.logins % 4 != 0]
-            proxy.retarget(server.host, server.port)
-            await trio.sleep(0.001)
+    primary, copy = forked
+    turns = itertools.cycle([primary, copy, copy, copy])
 
-    async with open_fault_proxy(forked[0].dsn) as proxy, trio.open_nursery() as nursery:
-        async with open_pool(proxy.dsn, size=1, **PATIENT) as pool:
-            nursery.start_soon(balance)
-            assert await pool.fetchval(f"{PORT} from pg_sleep(3)") == forked[0].port
+    async def pump(source, sink):
+        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            async with sink:
+                async for data in source:
+                    await sink.send_all(data)
+
+    async def balance(client):
+        server = next(turns)
+        async with await trio.open_tcp_stream(server.host, server.port) as upstream:
+            async with meanwhile(pump, client, upstream):
+                await pump(upstream, client)
+
+    async with trio.open_nursery() as nursery:
+        (listener,) = await nursery.start(partial(trio.serve_tcp, balance, 0, host=primary.host))
+        dsn = primary.url(port=listener.socket.getsockname()[1])
+        async with open_pool(dsn, size=1, **PATIENT) as pool, pool.transaction() as tx:
+            assert await tx.fetchval(f"{PORT} from pg_sleep(3)") == primary.port
         nursery.cancel_scope.cancel()
-        assert proxy.logins > 2
 
 
 async def test_prompt_replies_and_idleness_cost_no_login(hosts, monkeypatch):

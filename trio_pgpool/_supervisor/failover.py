@@ -243,9 +243,11 @@ class FailoverMonitor:
     async def _leads_only_to(self, successor: Visit) -> bool:
         assert successor.server is not None
         context, found = self._context, list[Visit]()
-        for _ in range(_CONFIRMATIONS):
-            with trio.move_on_after(2 * self._patience(successor.seconds)):
-                await visit_address(context.endpoint, context.poller, successor.place, found.append)
+        where = context.endpoint, context.poller, successor.place
+        with trio.move_on_after(2 * self._patience(successor.seconds)):
+            async with trio.open_nursery() as nursery:
+                for _ in range(_CONFIRMATIONS):
+                    nursery.start_soon(visit_address, *where, found.append)
         starts = [visit.server.server_started_at for visit in found if visit.server]
         return starts == [successor.server.server_started_at] * _CONFIRMATIONS
 
