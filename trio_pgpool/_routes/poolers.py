@@ -38,6 +38,9 @@ class _Pooler(Route):
         """
         return commands.command(f"{verb} AND CHAIN") + commands.SYNC_OPEN
 
+    def _after_read_block(self, watched_schema: str, discards_plans: bool) -> Commands:
+        return self.reset(watched_schema, discards_plans)  # which begins with a COMMIT
+
     def _start_of_reset(self) -> list[str]:
         return ["COMMIT", BEGIN_READ_COMMITTED]
 

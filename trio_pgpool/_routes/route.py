@@ -147,7 +147,8 @@ class Route:
         # Nearly each transaction ends with the same few of these.
         self._usual_endings = {verb: self._ending(verb) for verb in ("COMMIT", "ROLLBACK")}
         self.usual_reset = functools.lru_cache(maxsize=256)(self.reset)
-        self.after_read = functools.lru_cache(maxsize=256)(self._after_read)
+        self.after_read_block = functools.lru_cache(maxsize=256)(self._after_read_block)
+        self.after_single_read = functools.lru_cache(maxsize=256)(self._after_single_read)
 
     # The start of a transaction.
 
@@ -241,12 +242,20 @@ class Route:
         reset = self._commands(statements, watched_schema, by_name=not full)
         return reset + (self.preparation if full else NO_COMMANDS) + commands.SYNC_IDLE
 
-    def _after_read(self, watched_schema: str, discards_plans: bool) -> Commands:
+    def _after_single_read(self, watched_schema: str, discards_plans: bool) -> Commands:
         """The reset can share a read's transaction: nothing is left to run at its COMMIT."""
         statements = self._reset_statements(self._unlock_after_read)
         if discards_plans:
             statements.append("DISCARD PLANS")
         return self._commands([*statements, "COMMIT"], watched_schema) + commands.SYNC_IDLE
+
+    def _after_read_block(self, watched_schema: str, discards_plans: bool) -> Commands:
+        """Nobody waits for the COMMIT of a block that only read, so it needs no Sync of its own.
+
+        It still comes before the reset, which may fail because a routine has changed. That routine
+        may have notified, and the block has exited as committed.
+        """
+        return commands.command("COMMIT") + self.reset(watched_schema, discards_plans)
 
     def _start_of_reset(self) -> list[str]:
         return [BEGIN_READ_COMMITTED]

@@ -36,10 +36,11 @@ async def commit(session: Session, grace: float) -> UnansweredCommit | None:
     if session.has_only_read and current.is_single_call and session.state == "broken":
         return None  # the call has its rows, and repeating it would gain nothing
     session.check_usable()
-    *checks, flight = _end(session, "COMMIT")
     if session.has_only_read:
+        _end_reads(session)
         session.check_usable()
         return None
+    *checks, flight = _end(session, "COMMIT")
     deadline = inf
     try:
         await flight.wait()
@@ -87,6 +88,21 @@ def is_in_doubt(session: Session, flight: Flight) -> bool:
         return False
     session.hang_up("no answer came in time (grace)")
     return True
+
+
+def _end_reads(session: Session) -> None:
+    """In one flight if it can be, which saves the server a packet and the client a read."""
+    route, statements, current = session.route, session.statements, session.current
+    # A cancel request that a pooler forwards late could hit the COMMIT, and so skip the reset.
+    if (
+        current.effects
+        or current.leftovers
+        or not (route.orders_cancels and statements.knows_routines)
+    ):
+        _end(session, "COMMIT")
+    else:
+        ending = route.after_read_block(statements.watched_schema, statements.reset_discards_plans)
+        session.send("end", Flight.of(ending, is_silent=True))
 
 
 def _end(session: Session, verb: str) -> tuple[Flight, ...]:

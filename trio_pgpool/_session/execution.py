@@ -249,7 +249,9 @@ class Execution:
                 and not (session.has_begun or session.current.effects or self._has_records)
             ):
                 event = "read and end"
-                after = route.after_read(statements.watched_schema, statements.reset_discards_plans)
+                after = route.after_single_read(
+                    statements.watched_schema, statements.reset_discards_plans
+                )
         before = session.take_preamble()
         if self._checks is not None:  # as for a statement that is new here, and may evict another
             before = statements.take_closes({bound[0].name for bound in self._bound}) + before
