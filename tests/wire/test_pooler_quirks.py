@@ -8,7 +8,15 @@ import pytest
 import trio
 import trustme
 
-from trio_pgpool import ConnectError, PoolError, open_listener, open_lock, open_pool
+from trio_pgpool import (
+    ConnectError,
+    PoolError,
+    TransactionAborted,
+    open_listener,
+    open_lock,
+    open_pool,
+)
+from trio_pgpool._transport import cancel
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import (
@@ -128,6 +136,31 @@ async def test_a_timeout_around_a_savepoint_keeps_the_transaction(pg_dsn, quirk)
         # Only a request that is still unaccounted for costs the connection.
         has_stray = quirk == "drops_cancels" or proxy.cancels > 1
         assert pool.statistics().logins == 1 + has_stray
+
+
+async def test_work_that_ends_at_once_gets_no_unconfirmed_cancel_request(pg_dsn, monkeypatch):
+    async def source():
+        yield b"1\tnote\n"
+        raise KeyError
+
+    monkeypatch.setattr(cancel, "_PATIENCE_SECONDS", 20)  # however busy the machine is
+    async with behind(pg_dsn) as (proxy, pool):
+        with pytest.raises(KeyError):
+            async with pool.transaction() as tx:
+                await tx.copy_to_table("items", source=source())
+        assert (await stored(pool), proxy.cancels, proxy.logins) == ([], 0, 1)
+
+
+async def test_a_commit_of_a_failed_transaction_is_reported_as_a_rollback(pg_dsn):
+    async with behind(pg_dsn) as (_, pool):
+        with pytest.raises(TransactionAborted, match="server rolled it back"):
+            async with pool.transaction() as tx:
+                await tx.execute("insert into items values (1); savepoint outer_one")
+                with pytest.raises(KeyError):
+                    async with tx.savepoint():
+                        await tx.execute("release outer_one")  # so the block's own rollback fails
+                        raise KeyError
+        assert await stored(pool) == []
 
 
 async def test_what_a_lost_link_leaves_does_not_reach_our_next_transaction(pg_dsn, admin):

@@ -1,5 +1,6 @@
 """How a session's transaction ends, and how the session becomes clean again."""
 
+import contextlib
 from math import inf
 from time import monotonic
 
@@ -75,7 +76,9 @@ async def commit(session: Session, grace: float) -> UnansweredCommit | None:
             raise session.error()
         why = "the server itself is unsure" if flight.status else _WITHOUT_ID
         raise unknown_outcome("COMMIT", session.error(), why)
-    session.check(flight, "COMMIT")
+    # Behind some poolers our own commands go in front of COMMIT, and the server refuses those.
+    with contextlib.suppress(asyncpg.InFailedSQLTransactionError):
+        session.check(flight, "COMMIT")
     raise TransactionAborted("the transaction had failed, so the server rolled it back")
 
 

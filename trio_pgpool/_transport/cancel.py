@@ -28,6 +28,7 @@ from .dial import Address, dial
 from .poller import Poller
 
 _STRAY_SECONDS = 0.2
+_PATIENCE_SECONDS = 0.05
 
 
 def was_cancelled(flight: Flight) -> bool:
@@ -58,6 +59,12 @@ class Cancels:
         """With `confirms`, the other end hangs up on a request only once that has landed."""
         self._are_confirmed = confirms
         self._may_need_plain = may_drop_in_tls and self._address.tls is not None
+
+    async def spare_quick_work(self, reply: Flight) -> None:
+        """Most abandoned work ends at once by itself, and a request would then become a stray."""
+        if not self._are_confirmed:
+            with trio.move_on_after(_PATIENCE_SECONDS):
+                await reply.wait()
 
     def pauses(self) -> Iterator[float]:
         """Between requests for one query. A needless one that is unconfirmed costs a login."""

@@ -83,6 +83,8 @@ class MessageStream:
         replies, cancels = list(self.replies.owed), self.cancels
         self.read()
         pauses = cancels.pauses()
+        if owed := self.replies.owed:
+            await cancels.spare_quick_work(owed[-1])
         while owed := self.replies.owed:
             reply = owed[0]
             if not reply.interruptible:
