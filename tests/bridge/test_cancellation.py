@@ -252,6 +252,7 @@ def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids):
             else:
                 pytest.fail("Ctrl-C was lost")
             assert pool.fetchval("select 1", timeout=20) == 1
+        assert pool.statistics().logins == 1
     assert reported == ids()
     assert number > postponed > 0
 

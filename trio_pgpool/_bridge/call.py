@@ -244,6 +244,7 @@ class Call:
 
     scope: trio.CancelScope | None = None  # while it runs
 
+    _on_cancel: Callable[[], object] | None = None
     _is_started = _is_cancelled = False
     _thread: Thread | None = None  # if it has one of its own
     _asking: Task | None = None
@@ -328,6 +329,9 @@ class Call:
 
     # In Trio's thread.
 
+    def on_cancel(self, function: Callable[[], object]) -> None:
+        self._on_cancel = function
+
     async def ask(self, question: object) -> Any:
         self._asking, self.question = current_task(), (question,)
         self.bridge.notify(self)
@@ -345,6 +349,8 @@ class Call:
 
     def _cancel(self) -> None:
         self._is_cancelled = True
+        if self._on_cancel is not None:
+            self._on_cancel()
         if self.scope is not None:
             self.scope.cancel()
         self._spawn()

@@ -76,9 +76,15 @@ class ThreadCall(Call):
             while question is not None:
                 question = self.wait(functools.partial(self._respond, question[0]))
         except BaseException:
-            self.cancel()  # if Ctrl-C came between two waits, the call still waits for an answer
+            self.abandon()
             raise
         return self.result
+
+    def abandon(self) -> None:
+        """For Ctrl-C between two waits, when the call cannot be committing."""
+        self.cancel()
+        while not (self.is_done or self.bridge.is_inherited):
+            self._news.get()
 
     def _respond(self, function: Callable[[], Any]) -> None:
         try:
@@ -196,7 +202,7 @@ class ThreadBlock:
             if self._sets_context:
                 call.set_context()
         except BaseException:
-            call.cancel()
+            call.abandon()
             raise
         assert question is not None  # a call that ends before its body raises
         return question[0]
@@ -210,7 +216,7 @@ class ThreadBlock:
             elif error is None and not call.has_thread:
                 raise inherited_by_fork()
         except BaseException:
-            call.cancel()
+            call.abandon()
             raise
 
     def __del__(self) -> None:

@@ -223,6 +223,8 @@ class PoolHandle(Handle, of=Pool):
     ) -> Any:
         """Give the caller the transaction: for its `with` block, or to call `function` with."""
         handle = self._transaction_class(tx, self._bridge, call.deadline)
+        # A finalizer cannot wait for the rollback, and its thread's next call is no deadlock.
+        call.on_cancel(tx._mark_dropped)
         try:
             return await call.ask(handle if function is None else lambda: function(handle))
         except trio.Cancelled:
