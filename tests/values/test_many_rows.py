@@ -120,3 +120,37 @@ async def test_a_data_frame_is_refused_as_the_rows(pool, dsn):
             with pytest.raises(TypeError, match="gives its columns"):
                 await call()
     assert await pool.fetchval("select count(*) from notes") == 0
+
+
+async def test_notices_and_an_error_among_many_executions(pool):
+    await pool.execute("""
+        create table counted (n int check (n <> 1500));
+        create function noisy(n int) returns int stable language plpgsql as $$ begin
+            if n % 97 = 0 then raise notice '%', n; end if;
+            return n;
+        end $$
+    """)
+    insert, numbers = "insert into counted values (noisy($1)) returning n", range(1400)
+    assert [n for (n,) in await pool.fetchmany(insert, list(zip(numbers)))] == list(numbers)
+    with pytest.raises(asyncpg.CheckViolationError) as caught:
+        await pool.executemany(insert, zip(range(1400, 3000)))
+    assert caught.value.query == insert
+    assert await pool.fetchval("select count(*) from counted") == len(numbers)
+
+
+@pytest.mark.parametrize("change", ["n type numeric", "n type int8", "note type varchar"])
+@pytest.mark.parametrize("is_later", [False, True])
+async def test_many_executions_outlive_a_migration(pool, admin, change, is_later):
+    await pool.execute("create table moved (n int, note text)")
+    rows = [(n, str(n)) for n in range(40)]
+    insert = "insert into moved values ($1, $2) returning *"
+    select = "select distinct * from moved where n = $1 and note = $2"
+    for sql in insert, select:
+        await pool.fetchmany(sql, rows)
+    await admin.execute(f"alter table moved alter {change}")
+    async with pool.transaction() as tx:
+        if is_later:
+            await tx.execute("update items set note = note")
+        for sql in (select, insert) if "numeric" in change else (insert, select):
+            assert list(map(tuple, await tx.fetchmany(sql, rows))) == rows
+    assert await pool.fetchval("select count(*) from moved") == 2 * len(rows)

@@ -7,15 +7,18 @@ import asyncpg
 
 from .._protocol import Flight, messages
 from .._session import (
+    PARSED_AND_BOUND,
     Event,
     Execution,
     Session,
     admit,
     describe_afresh,
     finish_writing,
+    flight_of_writes,
     question_alone,
     send_alone,
     standard_strings,
+    take_id,
 )
 from .._sql import SqlTraits, as_subquery, quote_names, quote_text
 from .._steps import run_steps
@@ -71,6 +74,24 @@ async def start(session: Session, event: Event, sql: str, *behind: Flight) -> Fl
     return session.send(event, Flight(messages.query(sql), interruptible=True), *behind)
 
 
+async def _send_whole(session: Session, sql: str, data: bytes = b"") -> Flight:
+    """BEGIN, the COPY and its data in one flight. After an error the server skips the data.
+
+    Not every pooler follows a COPY in the extended protocol, so this is for a direct connection.
+    """
+    _refuse_script(await admit(session, sql, streaming=True))
+    request = messages.command(sql) + data
+    flight = flight_of_writes(session, session.take_preamble(), request, [PARSED_AND_BOUND])
+    return session.send("execute", flight)
+
+
+async def _finish_whole(session: Session, flight: Flight, sql: str) -> str:
+    while not flight.settled:
+        await flight.wait()
+    take_id(session, session.check(flight, sql))
+    return messages.read_tag(flight.results[0][1])
+
+
 def send_data(session: Session, data: bytes) -> None:
     session.send_more("copy data", messages.message(b"d", data))
 
@@ -87,8 +108,11 @@ async def finish(session: Session, flight: Flight, sql: str, data: bytes = b"") 
 async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitable[object]]) -> str:
     stream = session.stream
     # Its query may write, as an INSERT with RETURNING does.
-    questions = question_alone(session)
-    flight = await start(session, "execute", sql, *questions)
+    questions = question_alone(session) if session.pooled else None
+    if questions is None:
+        flight = await _send_whole(session, sql)
+    else:
+        flight = await start(session, "execute", sql, *questions)
     pieces = flight.walked.streamed
     try:
         while pieces or not flight.settled:
@@ -103,7 +127,29 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
     finally:
         flight.configure(keeps_rows=False)
         stream.pause(False)
+    if questions is None:
+        return await _finish_whole(session, flight, sql)
     return await finish_writing(session, flight, sql, questions)
+
+
+async def copy_bytes(session: Session, sql: str, data: bytes | bytearray | memoryview) -> str:
+    """For data that is all at hand."""
+    with memoryview(data) as view:
+        is_small = view.nbytes <= _PIECE
+    if session.pooled or not is_small:
+        return await copy_in(session, sql, _Once(data))
+    whole = messages.message(b"d", bytes(data)) + messages.COPY_DONE
+    return await _finish_whole(session, await _send_whole(session, sql, whole), sql)
+
+
+class _Once(AsyncIterator[object]):
+    def __init__(self, item: object) -> None:
+        self._items = [item]
+
+    async def __anext__(self) -> object:
+        if not self._items:
+            raise StopAsyncIteration
+        return self._items.pop()
 
 
 async def copy_in(session: Session, sql: str, source: AsyncIterator[Any]) -> str:

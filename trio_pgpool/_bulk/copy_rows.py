@@ -51,15 +51,22 @@ class Destination:
             if oid in custom or BUILT_IN_NAMES.get(oid) not in _IMMUTABLE_TYPES
         ]
 
-    async def write(self, session: Session, make_take: MakeTake) -> str:
+    async def write(self, session: Session, make_take: MakeTake, count: int | None) -> str:
+        """`count` is the number of rows, if they are all at hand."""
         encoder = CopyEncoder(session.codec, await self.describe(session))
 
         def encode(rows: Iterable[Row]) -> bytes:
             session.check_usable()  # it may have broken while a row was awaited
             return encoder.encode(rows)
 
-        take, sql = make_take(len(encoder.columns), encode), self._sql(encoder)
-        reply = await copy.start(session, "start copy", sql)
+        take = make_take(len(encoder.columns), encode)
+        if count is not None and count <= _FIRST_ROWS:
+            data, _ = await take(_FIRST_ROWS)
+            whole = encoder.header + data + encoder.trailer
+            tag = await copy.copy_bytes(session, self._sql(encoder), whole)
+            await self.confirm_fields(session, encoder)
+            return tag
+        reply = await copy.start(session, "start copy", self._sql(encoder))
         return await self._send(session, encoder, reply, take)
 
     async def write_again(self, session: Session, rows: list[Row]) -> str:

@@ -8,6 +8,8 @@ from typing import NamedTuple, cast
 import asyncpg
 
 int32 = struct.Struct("!i").pack
+_read_length = struct.Struct("!i").unpack_from
+_read_count = struct.Struct("!5xH").unpack_from  # of a DataRow's values
 
 
 def message(kind: bytes, body: bytes = b"") -> bytes:
@@ -132,12 +134,13 @@ def read_text_rows(data: bytes) -> list[list[str]]:
     """The values of consecutive DataRows in text format; NULL reads as empty."""
     rows, position = [], 0
     while position < len(data):
-        values, count = [], int.from_bytes(data[position + 5 : position + 7])
+        values, (count,) = [], _read_count(data, position)
         position += 7
         for _ in range(count):
-            length = max(0, int.from_bytes(data[position : position + 4], signed=True))
-            position += 4 + length
-            values.append(data[position - length : position].decode())
+            start = position + 4
+            (length,) = _read_length(data, position)
+            position = start + length if length > 0 else start
+            values.append(data[start:position].decode())
         rows.append(values)
     return rows
 

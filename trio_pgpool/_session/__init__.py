@@ -11,7 +11,7 @@ from .local_settings import override_settings, restore_settings
 from .portal import Portal
 from .read_only import refused_as_read_only, says_read_only
 from .repetition import Repetition, TakeArguments
-from .script import run_script, savepoint, send_alone
+from .script import PARSED_AND_BOUND, run_script, savepoint, send_alone
 from .session import Session
 from .state import Event
 from .transaction_id import (

@@ -6,8 +6,6 @@ step of the flight, with a single result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
-from operator import add
 from typing import Any, TypeAlias
 
 from .._prepared import PreparedStatement
@@ -108,7 +106,13 @@ class Repetition(Execution):
 def _binds(statement: PreparedStatement, encoded: list[bytes]) -> bytes:
     """A Bind and an Execute for each."""
     before, after = statement.name_in_bind + statement.codec.head, statement.codec.result_formats
-    lengths = map(add, map(len, encoded), repeat(4 + len(before) + len(after)))
-    parts = [b"B", b"", before, b"", after + messages.EXECUTE] * len(encoded)
-    parts[1::5], parts[3::5] = map(messages.int32, lengths), encoded
+    end, lengths = after + messages.EXECUTE, list(map(len, encoded))
+    # What comes between the values of one and those of the next, by the length of the latter.
+    joints = {
+        length: end + b"B" + messages.int32(4 + len(before) + length + len(after)) + before
+        for length in set(lengths)
+    }
+    parts = [end] * (2 * len(encoded) + 1)
+    parts[:-1:2], parts[1::2] = map(joints.__getitem__, lengths), encoded
+    parts[0] = parts[0].removeprefix(end)
     return b"".join(parts)

@@ -6,7 +6,7 @@ from .session import Session
 from .state import Event
 from .transaction_id import finish_writing, flight_of_writes, question_alone, take_id
 
-_PARSED_AND_BOUND = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
+PARSED_AND_BOUND = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
 
 
 async def run_script(session: Session, sql: str) -> str:
@@ -19,7 +19,7 @@ async def run_script(session: Session, sql: str) -> str:
     event: Event = "read" if only_savepoints or is_read else "execute"
     may_write = event == "execute" and traits.takes_snapshot
     if may_write and traits.statements == 1:
-        flight = flight_of_writes(session, preamble, messages.command(sql), [_PARSED_AND_BOUND])
+        flight = flight_of_writes(session, preamble, messages.command(sql), [PARSED_AND_BOUND])
         take_id(session, await session.ask(event, flight.configure(keeps_rows=False), sql))
         return messages.read_tag(flight.results[0][1])
     if preamble.request and traits.statements <= 1:

@@ -102,7 +102,8 @@ class CopyMethods:
         check_no_timeout(timeout)
         into = destination(table_name, schema_name, columns, _condition(where))
         take = functools.partial(row_taker, records)
-        return await self._state.run("copy_records_to_table", None, into.write, take)
+        count = len(records) if type(records) is list or type(records) is tuple else None
+        return await self._state.run("copy_records_to_table", None, into.write, take, count)
 
 
 def destination(
@@ -159,8 +160,11 @@ async def _copy_in(
     options: Mapping[str, Any],
     where: str | None,
 ) -> str:
+    sql = _copy_from(target, options, where)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return await _bulk.copy_bytes(session, sql, source)
     async with reading(source) as data:
-        return await _bulk.copy_in(session, _copy_from(target, options, where), data)
+        return await _bulk.copy_in(session, sql, data)
 
 
 def _check_names(options: Mapping[str, object], allowed: type) -> None:

@@ -16,6 +16,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import asynccontextmanager, contextmanager
+from operator import countOf
 from typing import IO, Any, TypeAlias, TypedDict
 
 import asyncpg
@@ -92,13 +93,6 @@ async def reading(source: Source) -> AsyncIterator[AsyncIterator[Any]]:
         yield _Reader(_as_async(source.read))
     elif isinstance(source, AsyncIterable):
         yield aiter(source)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        pieces = [b"", source]
-
-        async def once(_: int) -> object:
-            return pieces.pop()
-
-        yield _Reader(once)
     else:
         raise TypeError(
             "source must be a path, a binary file, an async iterable of bytes, or bytes, "
@@ -141,7 +135,7 @@ def row_taker(records: Records, width: int, encode: Callable[[Iterable[Row]], by
     def encode_all(rows: list[Sequence[Any]]) -> bytes:
         nonlocal encoded
         tuples = as_tuples(rows) if len(rows) >= _FEWEST_BY_COLUMN else None
-        if tuples is None or set(map(len, tuples)) != {width}:
+        if tuples is None or countOf(map(len, tuples), width) != len(tuples):
             return encode_each(rows)
         with at_record():
             data = encode(tuples)

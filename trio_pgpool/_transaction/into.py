@@ -1,13 +1,18 @@
 """`into=`: rows as objects of the user's."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, TypeVar
 
+import asyncpg
 import trio
 
 from .._steps import ITEMS_PER_STEP
 
 T = TypeVar("T")
+
+_FEWEST_AS_DICTS = 4
 
 
 def check_into(into: object) -> None:
@@ -21,5 +26,15 @@ async def convert(rows: list[Any], into: Callable[..., T]) -> list[T]:
         if start:
             await trio.lowlevel.checkpoint()
         end = start + ITEMS_PER_STEP
-        rows[start:end] = [into(**row) for row in rows[start:end]]
+        rows[start:end] = [into(**row) for row in _as_mappings(rows[start:end])]
     return rows
+
+
+def _as_mappings(rows: list[Any]) -> Iterable[Any]:
+    """A dict is far quicker to pass as keywords than a record, above all with interned keys."""
+    if len(rows) < _FEWEST_AS_DICTS or type(rows[0]) is not asyncpg.Record:
+        return rows
+    names = list(map(sys.intern, rows[0].keys()))
+    if len(set(names)) < len(rows[0]):
+        return rows
+    return map(dict, map(zip, repeat(names), rows))

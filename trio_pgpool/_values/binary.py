@@ -10,7 +10,7 @@ from struct import Struct
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from .._asyncpg import DecodedUUID
+from .._asyncpg import BUILT_IN_OIDS, DecodedUUID
 
 # Takes what its type's converter gave, and gives the value with its length in front.
 Packer: TypeAlias = Callable[[Any], bytes]
@@ -62,6 +62,22 @@ PACKERS: dict[str | None, Packer] = {
     "uuid": _pack_uuid,
     "json": _json(b""),
     "jsonb": _json(b"\1"),
+}
+
+
+def _array(element: str) -> Packer:
+    """It raises at a NULL or a second dimension, which are then left to asyncpg."""
+    pack, header = PACKERS[element], Struct("!iiIii").pack
+
+    def pack_array(items: tuple[Any, ...]) -> bytes:
+        start = header(1, 0, BUILT_IN_OIDS[element], len(items), 1)
+        return _pack_bytes(start + b"".join(map(pack, items)))
+
+    return pack_array
+
+
+PACKERS |= {
+    f"{name}[]": _array(name) for name in ("int2", "int4", "int8", "float8", "text", "uuid")
 }
 
 

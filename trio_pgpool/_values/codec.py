@@ -8,7 +8,6 @@ from .._asyncpg import Protocol
 from .._protocol import Column, Description
 from .coder import Coder
 from .converter import Converter
-from .large import ARRAY
 from .registry import AS_TEXT, TypeRegistry
 from .statement_codec import StatementCodec
 from .table_coder import TableCoder, binary_type
@@ -63,7 +62,7 @@ class Codec:
             self.protocol,
             self,
             Coder(state, converters, places),
-            [ARRAY if registry.is_array(oid) else registry.plain_type(oid) for oid in oids],
+            [registry.array_name(oid) or registry.plain_type(oid) for oid in oids],
             column_types if is_plain else None,
             functools.partial(self._for_parameters, oids),
         )

@@ -8,7 +8,6 @@ from .._protocol import PIECE_SIZE, Pieces, messages
 from .._steps import Steps
 from .plain import is_collection, items_of
 
-ARRAY = "array"  # stands for any array's type name
 LARGE = 256 * 1024  # bytes
 BYTES_PER_ELEMENT = 12  # at least, since an element takes longer to encode than its bytes would
 
@@ -20,8 +19,12 @@ class LargeArguments(Exception):
     """They must be encoded in steps."""
 
 
+def is_array(type_name: str | None) -> bool:
+    return type_name is not None and type_name.endswith("[]")
+
+
 def can_be_split(type_name: str | None, kind: type) -> bool:
-    if type_name == ARRAY:
+    if is_array(type_name):
         return hasattr(kind, "__len__")
     if type_name == "bytea":
         return kind in (bytes, bytearray, memoryview)
@@ -49,7 +52,7 @@ def split(
 
     `encode` gives a shorter array in that format, or None if it needs text format.
     """
-    if type_name == ARRAY:
+    if is_array(type_name):
         return (yield from _split_array(value, encode))
     if type(value) is bytes:
         return Pieces([value])

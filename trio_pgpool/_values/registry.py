@@ -180,6 +180,13 @@ class TypeRegistry:
         info = self.types.get(oid)
         return oid in (_TEXT_ARRAY, _OID_ARRAY) or (info is not None and info.kind == "a")
 
+    def array_name(self, oid: int) -> str | None:
+        """Such as "int4[]", or only "[]" unless its elements' type and codec are built in."""
+        if not self.is_array(oid):
+            return None
+        element = {_TEXT_ARRAY: _TEXT, _OID_ARRAY: _OID}.get(oid) or self.types[oid].inner
+        return ("" if element in self.custom else BUILT_IN_NAMES.get(element, "")) + "[]"
+
     def row_types(self, oids: Iterable[int]) -> list[TypeInfo]:
         """The composite types among these, and inside them."""
         infos = [self.types[oid] for oid in oids if oid in self.types]

@@ -137,7 +137,7 @@ class StatementCodec:
         """Roughly, before they are encoded."""
         return sum(
             sum(map(length_hint, map(itemgetter(at), rows)))
-            * (large.BYTES_PER_ELEMENT if name == large.ARRAY else 1)
+            * (large.BYTES_PER_ELEMENT if large.is_array(name) else 1)
             for at, name in enumerate(self._parameter_types)
             if name not in _FIXED_SIZE
         )
@@ -185,7 +185,7 @@ class StatementCodec:
         if len(self._plans) >= _MOST_PLANS or len(classes) > _MOST_VALUES:
             self._plans.clear()
         sized = tuple(
-            (at, 0 if name == large.ARRAY else large.LARGE)
+            (at, 0 if large.is_array(name) else large.LARGE)
             for at, (name, kind) in enumerate(zip(self._parameter_types, classes, strict=False))
             if large.can_be_split(name, kind)
         )

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import repeat
-from operator import itemgetter
+from operator import iadd
 from typing import Any, TypeAlias
 
 from .._asyncpg import Protocol
@@ -20,7 +20,7 @@ Columns: TypeAlias = list[list[Any]]
 
 INT8 = 20
 CSTRING = 2275  # encoded as `text` is, which may have a codec of the user's
-_MARK = secrets.token_hex(8)
+_MARK = secrets.token_hex(6)
 _ENCODED_MARK = len(_MARK).to_bytes(4) + _MARK.encode()
 
 
@@ -43,8 +43,9 @@ class TableCoder(Coder):
 
     def convert_columns(self, rows: Sequence[Row]) -> Columns:
         """Each row must have a value for each column."""
+        values, width = functools.reduce(iadd, rows, list[Any]()), len(self.converters)
         return [
-            converter.apply_to_all(list(map(itemgetter(at), rows)), self._context)
+            converter.apply_to_all(values[at::width], self._context)
             for at, converter in enumerate(self.converters)
         ]
 

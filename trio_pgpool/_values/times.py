@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from itertools import repeat
-from operator import floordiv, sub
+from operator import sub
 from typing import Any, TypeAlias
 
 import asyncpg
@@ -116,7 +116,8 @@ def _write_timestamptz(context: Context, value: Any) -> Parts | Literal:
 
 def microseconds_since(epoch: datetime, values: list[datetime]) -> list[int]:
     """Raises TypeError unless all are aware, or all naive, as the epoch is."""
-    return list(map(floordiv, map(sub, values, repeat(epoch)), repeat(MICROSECOND)))
+    spans = map(sub, values, repeat(epoch))
+    return [(one.days * 86_400 + one.seconds) * 1_000_000 + one.microseconds for one in spans]
 
 
 def _write_timestamps(epoch: datetime) -> Callable[[list[datetime]], list[Parts]]:
