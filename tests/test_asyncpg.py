@@ -56,6 +56,14 @@ async def test_arguments_and_rows_are_encoded(protocol):
         protocol.encode(statement, ["seven"])
 
 
+async def test_copy_s_data_is_unframed_and_executions_share_a_result(protocol):
+    frames = [messages.message(b"d", data) for data in (b"one", b"", b"two")]
+    assert protocol.unframe_copy(frames) == b"onetwo"
+    statement = protocol.statement([], [Column("a", INT4)])
+    execution = messages.BIND_COMPLETE + row(SEVEN) + messages.command_complete("SELECT 1")
+    assert await run_steps(protocol.decode(statement, [execution * 2])) == [(7,), (7,)]
+
+
 async def test_a_record_class_is_checked(protocol):
     with pytest.raises(asyncpg.InterfaceError, match="record_class"):
         protocol.statement([], [], dict)

@@ -25,12 +25,24 @@ async def test_large_values_arrive_whole_beside_small_ones(pool):
         ("int4[]", range(30_000), list(range(30_000))),
         ("int4[]", [[n, None] for n in range(20_000)], None),
         ("numeric[]", [*map(Decimal, range(30_000)), None], None),
+        ("int8[]", [[[n, None], [1, 2]] for n in range(30_000)], None),
         ("bytea[]", [BLOB, None, BLOB], None),
         ("date[]", [*DAYS, "2001-02-03"], [*DAYS, date(2001, 2, 3)]),
     ]:
         sql = f"select $1::date, $2::{kind}, $3::int, $4::{kind}"
         row = await pool.fetchrow(sql, "2031-01-01", value, 7, value)
         assert tuple(row) == (DAYS[0], expected or value, 7, expected or value), kind
+
+
+async def test_rows_with_large_arrays_keep_their_order_and_class(pool):
+    class Row(asyncpg.Record):
+        pass
+
+    lengths = [1, 150_000, 150_001, 0, 2, 150_000]
+    sql = "select array(select generate_series(1, n)), n from unnest($1::int[]) n"
+    rows = await pool.fetch(sql, lengths, record_class=Row)
+    assert list(map(tuple, rows)) == [([*range(1, n + 1)], n) for n in lengths]
+    assert set(map(type, rows)) == {Row}
 
 
 async def test_a_fault_at_the_end_of_a_large_value_is_refused(pool):

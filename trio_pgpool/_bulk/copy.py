@@ -44,8 +44,9 @@ async def copyable_query(session: Session, sql: str, args: Sequence[Any]) -> str
     """A query as COPY takes it: in parentheses, and with no parameters."""
     _refuse_script(await admit(session, sql))
     literals = await _literals(session, sql, args) if args else []
-    inner = await run_steps(as_subquery(sql, literals, standard_strings(session)))
-    return f"({inner}\n)"  # the line break ends a comment at the end of the query
+    if literals or ";" in sql:
+        sql = await run_steps(as_subquery(sql, literals, standard_strings(session)))
+    return f"({sql}\n)"  # the line break ends a comment at the end of the query
 
 
 async def _literals(session: Session, sql: str, args: Sequence[Any]) -> list[str]:
@@ -121,7 +122,7 @@ async def copy_out(session: Session, sql: str, write: Callable[[bytes], Awaitabl
                 continue
             data = session.codec.protocol.unframe_copy(pieces)
             pieces.clear()
-            stream.pause(True)
+            stream.pause(not flight.settled)
             await write(data)
             stream.pause(False)
     finally:

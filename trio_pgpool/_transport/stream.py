@@ -69,8 +69,9 @@ class MessageStream:
 
     def pause(self, paused: bool) -> None:
         """Stop reading, which in time holds the server back, or read again."""
-        self._paused = paused
-        self._watch()
+        if paused != self._paused:
+            self._paused = paused
+            self._watch()
 
     async def settle(self) -> None:
         """Stop whatever runs with nobody waiting for it, and take in the replies still owed."""

@@ -64,6 +64,7 @@ class Codec:
             Coder(state, converters, places),
             [registry.array_name(oid) or registry.plain_type(oid) for oid in oids],
             column_types if is_plain else None,
+            [at for at, (_, oid) in enumerate(read_as) if registry.is_array(oid)],
             functools.partial(self._for_parameters, oids),
         )
 

@@ -1,11 +1,16 @@
-"""Encodes a large argument a part at a time, so that other tasks run meanwhile."""
+"""Encodes a large argument, or decodes a large array, a part at a time. Other tasks run between."""
 
-from collections.abc import Callable
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
 from typing import Any
 
+import asyncpg
+
 from .._protocol import PIECE_SIZE, Pieces, messages
 from .._steps import Steps
+from .binary import NULL
 from .plain import is_collection, items_of
 
 LARGE = 256 * 1024  # bytes
@@ -13,6 +18,8 @@ BYTES_PER_ELEMENT = 12  # at least, since an element takes longer to encode than
 
 _TEXT_PREFIXES = {"text": b"", "varchar": b"", "bpchar": b"", "json": b"", "jsonb": b"\1"}
 _OUTER_LENGTH = slice(12, 16)  # in an array's header, behind its dimensions, flags and type
+_read_length = struct.Struct("!i").unpack_from
+_value_of = asyncpg.Record.__getitem__  # whatever a `record_class` has made of that
 
 
 class LargeArguments(Exception):
@@ -82,3 +89,48 @@ def _split_array(value: Any, encode: Callable[[list[Any]], bytes | None]) -> Ste
         return None
     before, after = shapes.pop()
     return Pieces([before, messages.int32(len(items)), after, *parts])
+
+
+def is_large_row(piece: bytes) -> bool:
+    """Whether these DataRows are a single large one."""
+    return len(piece) > PIECE_SIZE and _read_length(piece, 1)[0] == len(piece) - 1
+
+
+def decode_row(
+    row: bytes, arrays: Sequence[int], decode: Callable[[list[bytes]], Steps[list[Any]]]
+) -> Steps[Any]:
+    """Its large arrays are decoded as empty ones, and then grow. `arrays` are their columns."""
+    values = messages.read_row(row)
+    large = {at: value for at in arrays if (value := values[at]) and len(value) > LARGE}
+    if large:
+        empty = bytes(_OUTER_LENGTH.start)
+        row = _row_of(empty if at in large else value for at, value in enumerate(values))
+    (record,) = yield from decode([row])
+    for at, array in large.items():
+        for part in _shorter_arrays(array):
+            yield
+            row = _row_of(part if other == at else None for other in range(len(values)))
+            (more,) = yield from decode([row])
+            _value_of(record, at).extend(_value_of(more, at))
+    return record
+
+
+def _row_of(values: Iterable[bytes | None]) -> bytes:
+    fields = [NULL if value is None else messages.int32(len(value)) + value for value in values]
+    return messages.message(b"D", b"".join([len(fields).to_bytes(2), *fields]))
+
+
+def _shorter_arrays(array: bytes) -> Iterator[bytes]:
+    """It is cut along its outermost dimension."""
+    start = end = _OUTER_LENGTH.start + 8 * int.from_bytes(array[:4])
+    before, after = array[: _OUTER_LENGTH.start], array[_OUTER_LENGTH.stop : end]
+    _, *inner = (length for (length,) in struct.iter_unpack("!i4x", array[len(before) : end]))
+    elements = range(math.prod(inner))
+    while start < len(array):
+        count, enough = 0, min(len(array), start + LARGE // 4)
+        while end < enough:
+            for _ in elements:
+                end += 4 + max(0, _read_length(array, end)[0])
+            count += 1
+        yield before + messages.int32(count) + after + array[start:end]
+        start = end

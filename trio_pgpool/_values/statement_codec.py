@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from operator import call, countOf, itemgetter, length_hint
@@ -49,12 +50,14 @@ class StatementCodec:
         coder: Coder,
         parameter_types: list[str | None],
         column_types: dict[str, str | None] | None,
+        array_columns: list[int],
         make_table_coder: Callable[[], TableCoder | None],
     ) -> None:
         """The types are given by their names in `binary`. Without columns, asyncpg decodes."""
         self.converted = False  # whether the last `encode` converted a value for its type
         self._protocol, self._context, self._coder = protocol, context, coder
         self._parameter_types = parameter_types
+        self._array_columns = array_columns  # those in binary format
         self._make_table_coder = make_table_coder
         self._table_coder: TableCoder | None = None
         self._plans: dict[tuple[type, ...], _Plan] = {}
@@ -163,11 +166,30 @@ class StatementCodec:
         for unpack in self._unpackers:
             (length,) = _read_length(data, end)
             end += 4 if length < 0 else 4 + length
-            values.append(None if length < 0 else unpack(data[end - length : end]))
+            if 0 <= length < large.LARGE:
+                values.append(unpack(data[end - length : end]))
+            elif length < 0:
+                values.append(None)
+            else:  # a slice of it would be one more copy
+                view = memoryview(data)[end - length : end]
+                values.append(str(view, "utf-8") if unpack is bytes.decode else bytes(view))
         return make_record(self._positions, tuple(values))
 
     def decode(self, pieces: Iterable[bytes]) -> Steps[list[Any]]:
+        if self._array_columns:
+            return self._decode_with_arrays(pieces)
         return self._protocol.decode(self._coder.state, pieces)
+
+    def _decode_with_arrays(self, pieces: Iterable[bytes]) -> Steps[list[Any]]:
+        decode, records = functools.partial(self._protocol.decode, self._coder.state), []
+        for is_large, alike in itertools.groupby(pieces, large.is_large_row):
+            if not is_large:
+                records += yield from decode(alike)
+                continue
+            for row in alike:
+                records.append((yield from large.decode_row(row, self._array_columns, decode)))
+                yield
+        return records
 
     def _choose_decoder(self, types: list[str | None]) -> None:
         if all(name in binary.FIXED_WIDTH for name in types):
