@@ -61,6 +61,12 @@ def tls_server(authority):
         yield server
 
 
+async def test_values_of_many_pieces_pass_through_tls(tls_server):
+    blob = bytes(range(251)) * 20_000
+    async with open_pool(tls_server.url() + "?sslmode=require", size=1) as pool:
+        assert await pool.fetchrow("select $1::bytea, $2::int", blob, 7) == (blob, 7)
+
+
 async def test_a_unix_socket_works_cancellation_included(pg_server, pg_dsn, admin):
     dsn = pg_server.url(host=pg_server.socket_dir, database=database_of(pg_dsn))
     async with open_pool(dsn, size=1) as pool:

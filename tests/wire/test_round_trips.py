@@ -94,3 +94,19 @@ async def test_the_server_keeps_a_bounded_number_of_statements(pg_dsn):
         for n in range(600):
             assert await tx.fetchval(f"select {n}") == n
         assert 256 <= await tx.fetchval("select count(*) from pg_prepared_statements") < 280
+
+
+async def test_a_small_copy_goes_out_with_begin_on_a_direct_connection(pool, proxy, route):
+    async def discard(data):
+        pass
+
+    await pool.execute("create table copied (n int)")
+    calls = [
+        lambda: pool.copy_to_table("copied", source=b"1\n"),
+        lambda: pool.copy_from_table("copied", output=discard),
+        lambda: pool.copy_records_to_table("copied", records=[(1,)], columns=["n"]),
+    ]
+    trips = [await warm_trips(pool, proxy, call) for call in calls]
+    assert await pool.fetchval("select count(*) from copied") == 4
+    if route == "direct":
+        assert trips == [2, 2, 3]

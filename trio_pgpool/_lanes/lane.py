@@ -32,16 +32,16 @@ class Lane:
     def has_room(self, count: int) -> bool:
         return not self.rows or len(self.rows) + count <= self.capacity
 
-    @property
-    def is_free(self) -> bool:
-        """Whether one more row may come in at once."""
-        return len(self.rows) < self.capacity and not self.is_awaited
-
-    def accept_one(self, row: Row) -> None:
-        if self.rows and len(self.rows) + 1 != self._batch_rows:  # so nobody has to be woken
+    def accept_if_free(self, row: Row) -> bool:
+        """False if it must wait for room, or for its turn."""
+        count = len(self.rows)
+        if count >= self.capacity or self.is_awaited:
+            return False
+        if count and count + 1 != self._batch_rows:  # so nobody has to be woken
             self.rows.append(row)
         else:
             self.accept([row])
+        return True
 
     def accept(self, rows: list[Row]) -> None:
         before = len(self.rows)

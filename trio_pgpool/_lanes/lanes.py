@@ -41,6 +41,7 @@ from .sharding import Key, KeySharder, stable_hash
 from .writer import Writer
 
 _TURN_SECONDS = 0.001  # for which `send` may go on without letting other tasks run
+_MOST_KEYS = 10_000  # whose lanes are remembered, since hashing one is a fifth of a `send`
 
 
 @opener
@@ -172,17 +173,18 @@ class Lanes:
         self._closed = False
         self._raised: LaneError | None = None
         self._turn_ends = 0.0
+        self._lanes_by_key: dict[str, Lane] = {}
 
     @enable_ki_protection
     async def send(self, row: Sequence[Any], *, key: Key | None = None) -> None:
         """Buffer one row. Waits while its lane is full."""
         lane, row = self._place(row, key)
-        if monotonic() < self._turn_ends and lane.is_free and not (self._failure or self._closed):
+        if monotonic() < self._turn_ends and not (self._failure or self._closed):
             await checkpoint_if_cancelled()
-            lane.accept_one(row)
-        else:
-            await self._send({lane: [row]})
-            self._turn_ends = monotonic() + _TURN_SECONDS
+            if lane.accept_if_free(row):
+                return
+        await self._send({lane: [row]})
+        self._turn_ends = monotonic() + _TURN_SECONDS
 
     @enable_ki_protection
     async def send_many(self, rows: Iterable[Sequence[Any]], *, key: Key | None = None) -> None:
@@ -204,9 +206,8 @@ class Lanes:
         lane, row = self._place(row, key)
         if self._closed:
             self._refuse()
-        if self._failure or not lane.is_free:
+        if self._failure or not lane.accept_if_free(row):
             raise trio.WouldBlock
-        lane.accept_one(row)
 
     async def flush(self) -> None:
         """Return once all rows accepted so far are committed. Waits out an outage."""
@@ -231,6 +232,8 @@ class Lanes:
             row = freeze_row(row, self._width)
         if self._mutable:
             row = detached(row, self._mutable)
+        if type(key) is str and (lane := self._lanes_by_key.get(key)):
+            return lane, row
         if key is not None or self._sharder is None:
             return self._lane_for(key), row
         (number,) = self._sharder.split([row])
@@ -239,7 +242,10 @@ class Lanes:
     def _lane_for(self, key: Key | None) -> Lane:
         lanes = self._lanes
         if key is not None:
-            return lanes[stable_hash(key) % len(lanes)]
+            lane = lanes[stable_hash(key) % len(lanes)]
+            if type(key) is str and len(key) < 100 and len(self._lanes_by_key) < _MOST_KEYS:
+                self._lanes_by_key[key] = lane
+            return lane
         emptiest = lanes[0]
         for lane in lanes:
             if len(lane.rows) < len(emptiest.rows):
