@@ -130,6 +130,8 @@ class Scram:
 
 def _prepared(password: str) -> bytes:
     """As PostgreSQL has it: a password that SASLprep refuses, or empties, counts as it is."""
+    if password.isascii():
+        return password.encode()
     from scramp import ScramException
     from scramp.utils import saslprep  # type: ignore[import-untyped]
 

@@ -5,6 +5,7 @@ by name alone, whatever the schema or the arguments. That errs towards finding a
 not there, and so can cost a round trip or a plan, but never a result.
 """
 
+import functools
 import hashlib
 import re
 from collections import defaultdict
@@ -126,7 +127,12 @@ class BuiltIns:
         for name in self.effects:
             # What set_config does depends on its arguments, which the caller's own text shows.
             if name != "set_config":
-                self.effects[name] |= body_effects(f"{name}()")
+                self.effects[name] |= _effects_of_calling(name)
+
+
+@functools.cache
+def _effects_of_calling(built_in: str) -> Effect:
+    return body_effects(f"{built_in}()")
 
 
 class RoutineCatalog:

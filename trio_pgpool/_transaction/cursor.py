@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import asyncpg
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 
 from .._protocol import Column
 from .._session import Portal, Session
@@ -53,9 +54,10 @@ class Cursor(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        self._state.check_open()
+        if not self._state.is_open:
+            self._state.check_open()
         if len(self._page) % ITEMS_PER_STEP:
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await checkpoint_if_cancelled()
         elif self._page or self._finished:
             await trio.lowlevel.checkpoint()
         else:

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import json as standard_json
+from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +18,14 @@ def dump_json(json: Json, value: object) -> Any:
     except TypeError:
         pass
     return json.dumps(_with_plain_uuids(value))
+
+
+def jsonb_loader(json: Json) -> Callable[[str], Any]:
+    """Half of the standard `loads` is a search for white space around the text. jsonb has none."""
+    if json.loads is not standard_json.loads:
+        return json.loads
+    decode = standard_json.JSONDecoder().raw_decode
+    return lambda text: decode(text)[0]
 
 
 def _with_plain_uuids(value: Any) -> Any:

@@ -20,7 +20,7 @@ from .._asyncpg import BUILT_IN_NAMES, BUILT_IN_OIDS, TypeTable
 from .._config import Json
 from . import containers, scalars
 from .converter import Context, Converter
-from .documents import dump_json
+from .documents import dump_json, jsonb_loader
 from .plain import to_str
 from .times import time_types
 from .type_info import TypeInfo
@@ -197,9 +197,9 @@ class TypeRegistry:
 
     def set_json(self, json: Json) -> None:
         dumps = functools.partial(dump_json, json)
-        for oid in _JSON, _JSONB:
+        for oid, loads in (_JSON, json.loads), (_JSONB, jsonb_loader(json)):
             prefix = _PREFIXES[_SENDERS[oid]]
-            self._set_prefixed(oid, BUILT_IN_NAMES[oid], prefix, dumps, json.loads, (dict, list))
+            self._set_prefixed(oid, BUILT_IN_NAMES[oid], prefix, dumps, loads, (dict, list))
             self._scalars[oid] = replace(self._scalars[oid], takes_lists=True)
 
     def set_codec(self, info: TypeInfo, encoder: Function, decoder: Function, form: str) -> None:
