@@ -1,10 +1,12 @@
 """Many rows are encoded a column at a time. That must store what one row at a time stores."""
 
+import json
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
 import asyncpg
 import pytest
+import trio
 
 import trio_pgpool
 
@@ -154,3 +156,30 @@ async def test_many_executions_outlive_a_migration(pool, admin, change, is_later
         for sql in (select, insert) if "numeric" in change else (insert, select):
             assert list(map(tuple, await tx.fetchmany(sql, rows))) == rows
     assert await pool.fetchval("select count(*) from moved") == 2 * len(rows)
+
+
+async def test_rows_that_grow_are_not_all_encoded_before_any_is_sent(dsn):
+    held = []
+
+    class Documents:
+        loads = staticmethod(json.loads)
+
+        @staticmethod
+        def dumps(value):
+            held[-1] += 1
+            return json.dumps(value)
+
+    async def count_turns():
+        while True:
+            held.append(0)
+            await trio.lowlevel.checkpoint()
+
+    rows = [([],)] * 10 + [(["x" * 5000],)] * 600
+    async with trio_pgpool.open_pool(dsn, size=1, json=Documents) as pool:
+        async with trio.open_nursery() as nursery:
+            held.append(0)
+            nursery.start_soon(count_turns)
+            await pool.executemany("select $1::jsonb", rows)
+            nursery.cancel_scope.cancel()
+    assert sum(held) >= len(rows)
+    assert max(held) < 200

@@ -17,7 +17,8 @@ from .session import Session
 # Gives at most so many more lists of arguments, and none only at the end.
 TakeArguments: TypeAlias = Callable[[int], Sequence[Any]]
 
-_FEWEST_AT_ONCE, _MOST_AT_ONCE = 6, 1000
+_FEWEST_AT_ONCE = 6
+_FRAMING_BYTES = 50  # about so many, for each Bind and its Execute
 
 
 class _Run(list[tuple[Any, ...]]):
@@ -43,6 +44,7 @@ class Repetition(Execution):
         self.keeps_rows = with_rows
         self._sql, self._start = sql, start
         self._position = 0
+        self._run_bytes = 0  # in the next flight
 
     async def rows(
         self, session: Session, record_class: type | None, *, can_restart: bool
@@ -57,26 +59,30 @@ class Repetition(Execution):
         """`run` has bound each request by the time that it asks for the next."""
         take, count, self._position = self._start(), 1, 0
         while some := take(count):
-            if len(some) >= _FEWEST_AT_ONCE and self._bind_all(some):
+            if len(some) >= _FEWEST_AT_ONCE and (size := self._bind_all(some)):
                 self._position += len(some)
-                count = 1
-                continue
-            for args in some:
-                yield self._sql, args
-                self._position += 1
-            count = max(1, min(_MOST_AT_ONCE, MOST_BYTES // len(self._bound[-1][2])))
+                self._run_bytes += size
+                size //= len(some)
+            else:
+                for args in some:
+                    yield self._sql, args
+                    self._position += 1
+                size = len(self._bound[-1][2])
+            count = max(1, min(self._bound[-1][0].codec.most_rows_at_once, MOST_BYTES // size))
+            if self._run_bytes >= MOST_BYTES:  # `run` sends the flight when it gets a request
+                self._most_steps, count = 0, 1
 
-    def _bind_all(self, rows: Sequence[Any]) -> bool:
-        """They fill the next flight. False if they must go one by one."""
+    def _bind_all(self, rows: Sequence[Any]) -> int:
+        """Gives about how many bytes they add to the flight, or 0 if they must go one by one."""
         session, statement = self._session, self._bound[-1][0]
         current, codec = session.current, statement.codec
         if session.statements.tenant_may_have_changed or not statement.is_plain:
-            return False
+            return 0
         if current.is_wary or current.leftovers is not None:
-            return False
+            return 0
         if (encoded := codec.encode_many(rows)) is None:
-            return False
-        self._most_steps, done = 0, 0
+            return 0
+        done = 0
         # A converted value may call for a check, and a guard's RELEASE for another Parse.
         while done < len(rows) and not (done and self._steps[-1] is ONLY_BIND):
             self._bind(statement, rows[done], codec.head + encoded[done] + codec.result_formats)
@@ -86,10 +92,10 @@ class Repetition(Execution):
             self._bound.append((statement, run, b""))
             self._requests.append(_binds(statement, run.encoded))
             self._steps.append(RepeatedStep(UNKNOWN_REPLY, len(run) - 1))
-        return True
+        return sum(map(len, encoded)) + _FRAMING_BYTES * len(rows)
 
     async def _flush(self) -> int:
-        self._most_steps = Execution._most_steps
+        self._most_steps, self._run_bytes = Execution._most_steps, 0
         return await super()._flush()
 
     def _executions(self, bound: Bound) -> list[tuple[Sequence[Any], Data]]:

@@ -112,7 +112,7 @@ def _argument_taker(argument_lists: Iterable[Sequence[Any]]) -> TakeArguments:
         if type(argument_lists) in (list, tuple):
             some += itertools.islice(remaining, count)
         else:
-            take_unchanging(remaining, some, count)
+            take_unchanging(remaining, some, min(count, ITEMS_PER_STEP))
         if (tuples := as_tuples(some)) is None:
             for number, args in enumerate(some, taken):
                 if isinstance(args, str | bytes | Mapping) or not hasattr(args, "__getitem__"):

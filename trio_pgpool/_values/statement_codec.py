@@ -26,6 +26,11 @@ _MOST_COLUMNS = 6  # and beyond so many columns, unless all have a fixed width
 _ALL_BINARY = b"\0\1\0\1"  # a list of formats that has only one, which is binary
 _MOST_BYTES_AT_ONCE = 4 << 20
 _FIXED_SIZE = {*binary.FIXED_WIDTH, "date", "numeric", "time", "timestamp", "timestamptz", "uuid"}
+_SIZE_IS_SEEN = {  # from a value's length, if not from its type
+    *_FIXED_SIZE,
+    *(f"{name}[]" for name in _FIXED_SIZE),
+    *("bpchar", "bytea", "json", "jsonb", "text", "varchar"),
+}
 _FIRST_VALUE = 7  # in a DataRow, after its kind, its length and its number of columns
 _read_length = struct.Struct("!i").unpack_from
 
@@ -135,6 +140,11 @@ class StatementCodec:
             return None
         finally:
             self.converted = self._context.take_conversion()
+
+    @functools.cached_property
+    def most_rows_at_once(self) -> int:
+        """For `encode_many`. It cannot tell the size of a document, say, before it is encoded."""
+        return 4000 if _SIZE_IS_SEEN.issuperset(self._parameter_types) else 100
 
     def _size_of(self, rows: Sequence[Row]) -> int:
         """Roughly, before they are encoded."""
