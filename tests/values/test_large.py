@@ -1,6 +1,7 @@
 """A large argument is encoded and sent in pieces. It must arrive as a small one does."""
 
 import hashlib
+import json
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -99,3 +100,10 @@ async def test_rows_of_any_lengths_are_told_apart(pool):
         sql = "select substr($1::bytea, 1, n) from unnest($2::int[]) n"
         assert list(map(tuple, await pool.fetch(sql, noise, lengths))) == expected
         assert list(map(tuple, await pool.fetchmany("select $1::bytea", expected))) == expected
+
+
+async def test_a_large_str_is_a_document_like_a_small_one(dsn):
+    async with trio_pgpool.open_pool(dsn, size=1, json=json) as pool:
+        for text in "1", "1" * 300_000:
+            for kind in "json", "jsonb":
+                assert await pool.fetchval(f"select {kind}_typeof($1)", text) == "string"

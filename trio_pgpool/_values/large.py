@@ -11,6 +11,7 @@ import asyncpg
 from .._protocol import PIECE_SIZE, Pieces, messages
 from .._steps import Steps
 from .binary import NULL
+from .converter import Converter
 from .plain import is_collection, items_of
 
 LARGE = 256 * 1024  # bytes
@@ -30,12 +31,13 @@ def is_array(type_name: str | None) -> bool:
     return type_name is not None and type_name.endswith("[]")
 
 
-def can_be_split(type_name: str | None, kind: type) -> bool:
+def can_be_split(type_name: str | None, converter: Converter, kind: type) -> bool:
     if is_array(type_name):
         return hasattr(kind, "__len__")
     if type_name == "bytea":
         return kind in (bytes, bytearray, memoryview)
-    return type_name in _TEXT_PREFIXES and kind is str
+    # With the pool's `json=`, a str is a value to dump, and not a document's text.
+    return type_name in _TEXT_PREFIXES and kind is str and str in converter.ready
 
 
 def is_large(value: Any) -> bool:

@@ -29,7 +29,7 @@ _FIXED_SIZE = {*binary.FIXED_WIDTH, "date", "numeric", "time", "timestamp", "tim
 _SIZE_IS_SEEN = {  # from a value's length, if not from its type
     *_FIXED_SIZE,
     *(f"{name}[]" for name in _FIXED_SIZE),
-    *("bpchar", "bytea", "json", "jsonb", "text", "varchar"),
+    *("bpchar", "bytea", "text", "varchar"),
 }
 _FIRST_VALUE = 7  # in a DataRow, after its kind, its length and its number of columns
 _read_length = struct.Struct("!i").unpack_from
@@ -216,10 +216,11 @@ class StatementCodec:
             packers = None if None in found else tuple(filter(None, found))
         if len(self._plans) >= _MOST_PLANS or len(classes) > _MOST_VALUES:
             self._plans.clear()
+        arguments = zip(self._parameter_types, self._coder.converters, classes, strict=False)
         sized = tuple(
             (at, 0 if large.is_array(name) else large.LARGE)
-            for at, (name, kind) in enumerate(zip(self._parameter_types, classes, strict=False))
-            if large.can_be_split(name, kind)
+            for at, (name, converter, kind) in enumerate(arguments)
+            if large.can_be_split(name, converter, kind)
         )
         plan = self._plans[classes] = _Plan(packers, converts, bool(conversions), sized)
         return plan
