@@ -170,7 +170,9 @@ async def test_and_two_pools_that_wait_for_each_other(pg_dsn):
         (QUIET, LOUD, 1, "already holds 1, which is max_per_key"),
     ],
 )
-async def test_a_timeout_says_whether_one_key_holds_the_pool(pg_dsn, second, asking, limit, says):
+async def test_a_timeout_says_whether_one_key_holds_the_pool(
+    pg_dsn, steady_catalog, second, asking, limit, says
+):
     async with open_pool(pg_dsn, size=2, wait_timeout=0.02, max_per_key=limit) as pool:
         async with held(pool, **LOUD), held(pool, **second):
             with pytest.raises(PoolTimeout, match=says) as caught:

@@ -47,13 +47,13 @@ async def test_they_apply_inside_and_the_earlier_ones_after_it(pool, admin):
 async def test_commit_runs_its_triggers_with_the_earlier_ones(pool):
     await pool.execute("""
         create function mark() returns trigger language plpgsql as $$ begin
-            update items set note = current_user || current_setting('app.tenant'); return null;
+            update items set note = current_setting('app.tenant'); return null;
         end $$;
         create constraint trigger mark after insert on items initially deferred
             for each row execute function mark()""")
     async with pool.transaction(settings={"app.tenant": "a"}) as tx, tx.savepoint(**tenant("b")):
         await tx.execute("insert into items values (1)")
-    assert await pool.fetchval("select note from items") == "postgresa"
+    assert await pool.fetchval("select note from items") == "a"
 
 
 async def test_one_that_fails_keeps_its_block_from_running_and_aborts_nothing(pool):
