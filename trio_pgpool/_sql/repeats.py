@@ -10,6 +10,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from .lexer import tokens
@@ -126,7 +127,7 @@ def _read(sql: str, variables: Sequence[int]) -> list[_Token]:
             key = next(numbers)
         elif kind == "name":
             key = str(key)[1:-1]
-        if kind in ("word", "name") and found[1:] and found[-1] == _Token("operator", "."):
+        if kind in ("word", "name") and len(found) > 1 and found[-1] == _Token("operator", "."):
             kind = "name"
             if found[-2].kind in ("word", "name"):
                 table = found[-2].key
@@ -195,7 +196,11 @@ class _Finder:
             span = range(group.start, group.end)
             whole = [at for at in span if self._tokens[at].kind == "parameter"]
         else:
-            group.uses, whole = _uses_in(inside)
+            uses, whole = _uses_in(inside)
+            # The longest list is taken over, since copying it at each depth would be quadratic.
+            lists = sorted([uses, *(one.uses for one in inside)], key=len)
+            group.uses = lists.pop()
+            group.uses += chain.from_iterable(lists)
             takes_cast = group.key == "[" and self._key_at(group.end) == "::"
             if takes_cast or not (is_call or group.key == "case"):
                 group.untyped, whole = whole, []
@@ -225,7 +230,8 @@ class _Finder:
         for select in selects:
             spans = (self._tokens[part.start : part.end] for part in select)
             if any(token.key in _COMPARING for span in spans for token in span):
-                self._join(_uses_in(select)[0] + _bare_sort_keys(select))
+                nested = chain.from_iterable(part.uses for part in select)
+                self._join([*nested, *_uses_in(select)[0], *_bare_sort_keys(select)])
 
     def _join(self, uses: list[_Use]) -> None:
         """`h.at` is `at`, but not `v.at`."""
@@ -263,10 +269,8 @@ def _bare_sort_keys(select: list[_Part]) -> list[_Use]:
 
 
 def _uses_in(parts: list[_Part]) -> tuple[list[_Use], list[int]]:
-    """Also gives the parameters that are next to no operator."""
+    """Apart from those that the parts have. Also gives the parameters next to no operator."""
     uses: list[_Use] = []
-    for part in parts:
-        uses += part.uses
     bare = []
 
     def precedence(index: int) -> int:
