@@ -11,6 +11,7 @@ THROUGH_PGPOOL = {
         "the_calls_give_what_asyncpg_gives",
         "an_error_at_commit_is_raised",
         "modes_apply",
+        "one_that_fails_keeps_its_block_from_running_and_aborts_nothing",
         "they_apply_inside_and_the_earlier_ones_after_it",
         # Cancellation
         "cancelled_mid_statement_stops_the_query_and_keeps_the_connection",

@@ -206,6 +206,18 @@ class Pgpool(PgpoolRaw):
         may_balance = options.replica and options.begin == "BEGIN READ ONLY"
         return NO_COMMANDS if may_balance and options.after is None else _STAY_ON_PRIMARY
 
+    def rehearse_settings(self, settings: dict[str, str]) -> Commands:
+        """When a SET fails inside a savepoint, Pgpool-II loses track of its servers' replies.
+
+        So the settings are first tried on the primary alone, in a block that undoes them.
+        """
+        tries = "".join(
+            f"PERFORM pg_catalog.set_config({quote_text(name)}, {quote_text(value)}, true); "
+            for name, value in settings.items()
+        )
+        undo = "RAISE SQLSTATE 'TP000'; EXCEPTION WHEN SQLSTATE 'TP000' THEN NULL;"
+        return commands.command(f"DO {quote_text(f'BEGIN {tries}{undo} END')}")
+
     def _with_settings(
         self, first: Commands, settings: dict[str, str], *, is_local: bool
     ) -> Commands:

@@ -181,6 +181,10 @@ class Route:
         """What goes in front of each later flight of a transaction."""
         return NO_COMMANDS
 
+    def rehearse_settings(self, settings: dict[str, str]) -> Commands:
+        """For a flight of its own before `change_settings`, if that must not be the one to fail."""
+        return NO_COMMANDS
+
     def change_settings(self, settings: dict[str, str]) -> Commands:
         """In the middle of a transaction."""
         return self._with_settings(NO_COMMANDS, settings, is_local=True)

@@ -24,6 +24,8 @@ async def override_settings(
         names.append("role")
     names = [name for name in _ROLES if name in names] + [n for n in names if n not in _ROLES]
     route = session.route
+    if (rehearsal := route.rehearse_settings(settings)).request:
+        await _send(session, names, rehearsal)
     change = route.change_settings(settings)
     if names[0] in _ROLES and "search_path" not in settings:
         change += route.require_schema(in_force)  # the new role might pass over it unseen
