@@ -86,8 +86,10 @@ async def test_each_schema_gives_its_own_rows_and_types(pool):
             assert await tx.fetchval("table t") == 1
 
 
-async def test_no_kept_plan_gives_another_tenants_answer(pool):
-    await pool.execute("""
+async def test_no_kept_plan_gives_another_tenants_answer(pool, admin):
+    await all_idle(pool)
+    # By another client, so that the first transaction does not yet know of the wrong label.
+    await admin.execute("""
         create function tenant() returns text immutable language plpgsql
             as $$ begin return current_setting('app.tenant'); end $$;
         create function whose() returns text stable language plpgsql
