@@ -54,9 +54,10 @@ async def test_require_auth_gives_another_method_no_password_and_no_query(server
 
 
 async def test_require_auth_comes_from_the_environment_too(dsn, monkeypatch):
-    monkeypatch.setenv("PGREQUIREAUTH", "md5")
-    assert "asks for scram-sha-256 authentication" in str(await refusal(dsn))
-    assert await once(replace_dsn(dsn, require_auth="scram-sha-256")) == 1
+    with monkeypatch.context() as patch:  # the fixtures must still be able to log in and clean up
+        patch.setenv("PGREQUIREAUTH", "md5")
+        assert "asks for scram-sha-256 authentication" in str(await refusal(dsn))
+        assert await once(replace_dsn(dsn, require_auth="scram-sha-256")) == 1
 
 
 @pytest.mark.parametrize(
