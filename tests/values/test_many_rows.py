@@ -183,3 +183,26 @@ async def test_rows_that_grow_are_not_all_encoded_before_any_is_sent(dsn):
             nursery.cancel_scope.cancel()
     assert sum(held) >= len(rows)
     assert max(held) < 200
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "stored"),
+    [("float4", 1, "1"), ("int8", 1, "1"), ("text", "x", "x"), ("numeric", 1.5, "1.5")],
+)
+async def test_a_small_copy_is_not_stored_by_its_column_s_former_type(
+    pool, admin, kind, value, stored
+):
+    """An int4's bytes would pass for a float4's."""
+    await pool.execute("create table moved (n int)")
+    for _ in range(2):
+        await pool.copy_records_to_table("moved", records=[(7,)], columns=["n"])
+    await admin.execute(f"truncate moved; alter table moved alter n type {kind}")
+    async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+        assert (
+            await tx.copy_records_to_table("moved", records=[(value,)], columns=["n"]) == "COPY 1"
+        )
+        assert await tx.fetchval("select current_setting('app.tenant')") == "a"
+    assert await pool.fetch("select n::text from moved") == [(stored,)]
+    await admin.execute("drop table moved")
+    with pytest.raises(asyncpg.UndefinedTableError):
+        await pool.copy_records_to_table("moved", records=[(value,)], columns=["n"])

@@ -109,4 +109,4 @@ async def test_a_small_copy_goes_out_with_begin_on_a_direct_connection(pool, pro
     trips = [await warm_trips(pool, proxy, call) for call in calls]
     assert await pool.fetchval("select count(*) from copied") == 4
     if route == "direct":
-        assert trips == [2, 2, 3]
+        assert trips == [2, 2, 2]

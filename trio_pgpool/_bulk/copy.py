@@ -5,7 +5,7 @@ from typing import Any
 
 import asyncpg
 
-from .._protocol import Flight, messages
+from .._protocol import Column, Flight, messages
 from .._session import (
     PARSED_AND_BOUND,
     Event,
@@ -75,13 +75,13 @@ async def start(session: Session, event: Event, sql: str, *behind: Flight) -> Fl
     return session.send(event, Flight(messages.query(sql), interruptible=True), *behind)
 
 
-async def _send_whole(session: Session, sql: str, data: bytes = b"") -> Flight:
+async def _send_whole(session: Session, sql: str, data: bytes = b"", first: bytes = b"") -> Flight:
     """BEGIN, the COPY and its data in one flight. After an error the server skips the data.
 
     Not every pooler follows a COPY in the extended protocol, so this is for a direct connection.
     """
     _refuse_script(await admit(session, sql, streaming=True))
-    request = messages.command(sql) + data
+    request = first + messages.command(sql) + data
     flight = flight_of_writes(session, session.take_preamble(), request, [PARSED_AND_BOUND])
     return session.send("execute", flight)
 
@@ -141,6 +141,26 @@ async def copy_bytes(session: Session, sql: str, data: bytes | bytearray | memor
         return await copy_in(session, sql, _Once(data))
     whole = messages.message(b"d", bytes(data)) + messages.COPY_DONE
     return await _finish_whole(session, await _send_whole(session, sql, whole), sql)
+
+
+async def copy_if_unchanged(
+    session: Session, sql: str, data: bytes, select: str, columns: Sequence[Column]
+) -> str | None:
+    """As a transaction's first call, for data that was encoded for these columns of a `select`.
+
+    Its description travels with the data. If that differs, all is undone, and this gives None.
+    """
+    whole = messages.message(b"d", data) + messages.COPY_DONE
+    flight = await _send_whole(session, sql, whole, messages.describe(select))
+    while not flight.settled:
+        await flight.wait()
+    answers = flight.walked.descriptions.get(0, [])
+    if len(answers) < 2 and not flight.results:  # it failed before the COPY
+        session.check(flight, select)
+    if flight.status and list(messages.read_description(b"".join(answers)).columns) != columns:
+        session.restart()
+        return None
+    return await _finish_whole(session, flight, sql)
 
 
 class _Once(AsyncIterator[object]):

@@ -32,6 +32,7 @@ _GENERATED = """
 _FIRST_ROWS = 32
 _MOST_ROWS = 1000
 _BYTES_AT_ONCE = 64 * 1024
+_MOST_ENCODERS = 32  # that a session remembers
 
 
 class Destination:
@@ -53,6 +54,9 @@ class Destination:
 
     async def write(self, session: Session, make_take: MakeTake, count: int | None) -> str:
         """`count` is the number of rows, if they are all at hand."""
+        is_small = count is not None and count <= _FIRST_ROWS
+        if is_small and (tag := await self._write_as_before(session, make_take)):
+            return tag
         encoder = CopyEncoder(session.codec, await self.describe(session))
 
         def encode(rows: Iterable[Row]) -> bytes:
@@ -60,14 +64,43 @@ class Destination:
             return encoder.encode(rows)
 
         take = make_take(len(encoder.columns), encode)
-        if count is not None and count <= _FIRST_ROWS:
+        if is_small:
             data, _ = await take(_FIRST_ROWS)
             whole = encoder.header + data + encoder.trailer
             tag = await copy.copy_bytes(session, self._sql(encoder), whole)
             await self.confirm_fields(session, encoder)
+            self._remember(session, encoder)
             return tag
         reply = await copy.start(session, "start copy", self._sql(encoder))
         return await self._send(session, encoder, reply, take)
+
+    async def _write_as_before(self, session: Session, make_take: MakeTake) -> str | None:
+        """For a few rows, by the last COPY's encoder. None if the columns must be described first.
+
+        Only a transaction's first call can be undone and made again.
+        """
+        if session.executions:
+            return None
+        session.drop_stale_statements()
+        if (encoder := session.codec.row_encoders.pop(self._select, None)) is None:
+            return None
+        try:
+            data, _ = await make_take(len(encoder.columns), encoder.encode)(_FIRST_ROWS)
+        except Exception:  # perhaps only for the former types; if not, it will be raised again
+            return None
+        whole, sql = encoder.header + data + encoder.trailer, self._sql(encoder)
+        tag = await copy.copy_if_unchanged(session, sql, whole, self._select, encoder.columns)
+        if tag is not None:
+            self._remember(session, encoder)
+        return tag
+
+    def _remember(self, session: Session, encoder: CopyEncoder) -> None:
+        """Unless a description would miss a change, as of a row type or a generated column."""
+        encoders = session.codec.row_encoders
+        if self.names and encoder.binary and not (encoder.row_types or session.pooled):
+            encoders[self._select] = encoder
+            if len(encoders) > _MOST_ENCODERS:
+                del encoders[next(iter(encoders))]
 
     async def write_again(self, session: Session, rows: list[Row]) -> str:
         """For a session that runs no other COPY. Saves a round trip, but may find it stale."""

@@ -23,7 +23,7 @@ class Codec:
         self.reported = reported
         # Decodes the json and jsonb that have no codec of the user's. With None, they stay text.
         self.json_loads: Callable[[str], Any] | None = None
-        self.row_encoders: dict[Hashable, Any] = {}  # a lane's, while their types are known
+        self.row_encoders: dict[Hashable, Any] = {}  # of COPYs, while their types are known
         self._session_zone = session_zone
         self._converted = False
         self.registry = TypeRegistry(protocol.types, self)
