@@ -34,7 +34,8 @@ class Borrower(Protocol):
     options: BeginOptions
     background: bool  # submitted work, which may still start while the pool closes
     site: Site | None  # where the user's code opened it, if it has taken note of that
-    last_call: tuple[str, object]  # the name of the method, and its SQL
+
+    def last_statement(self) -> str | None: ...
 
 
 class Queued(Protocol):

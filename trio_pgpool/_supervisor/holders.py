@@ -1,12 +1,10 @@
 """Who holds each connection: for `Pool.holders`, for errors and for the log."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import trio
 
-from .._sql import LONGEST_TEXT, redact
 from .caller import call_site, describe_site, is_installed, suspended_in
 from .channel import Receiver
 from .checkout import Checkout
@@ -84,19 +82,5 @@ def holder_of(checkout: Checkout) -> Holder:
         pid=checkout.worker.backend_pid,
         role=settings.pop("role", None),
         settings=settings,
-        sql=_last_statement(*borrower.last_call),
+        sql=borrower.last_statement(),
     )
-
-
-def _last_statement(method: str, sql: object) -> str | None:
-    if isinstance(sql, list) and sql:  # a batch
-        sql = sql[-1]
-    if isinstance(sql, str):
-        return _redacted(sql[:LONGEST_TEXT])
-    return method.partition("_")[0].upper() or None  # COPY, SAVEPOINT and the like have no text
-
-
-@functools.lru_cache(maxsize=64)
-def _redacted(sql: str) -> str:
-    """Cached, because under overload each of many errors names the same holders."""
-    return redact(sql).text

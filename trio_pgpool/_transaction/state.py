@@ -16,7 +16,7 @@ from .._config import BeginOptions, VirtualSession
 from .._errors import ConnectionLost, TransactionAborted, describe, is_retryable
 from .._protocol import Notices
 from .._session import Execution, FirstRow, Outcome, Session, WithoutRows, commit, traits_of
-from .._sql import Sql, resolve
+from .._sql import Sql, redact, resolve
 from .._supervisor import (
     Checkout,
     Site,
@@ -64,7 +64,8 @@ class TransactionState:
         self.options = options
         self.background = background
         self.site: Site | None = None
-        self.last_call: tuple[str, object] = "", None
+        # Its method and its SQL, or what `last_statement` has made of them.
+        self._last_call: tuple[str, object] | str | None = None
         self._observer: TransactionObserver | None = None
         self.is_single_call = is_single_call
         self.is_autocommit = is_autocommit
@@ -125,7 +126,7 @@ class TransactionState:
         session = checkout.session
         executions, writes = session.executions, session.writes
         self.busy = True
-        self.last_call = method, sql
+        self._last_call = method, sql
         try:
             await checkpoint_if_cancelled()
             if checkout.needs_cleanup:
@@ -236,6 +237,17 @@ class TransactionState:
         """It differs wherever a savepoint's settings or role do."""
         return self.savepoints and self.savepoints.innermost_with_settings()
 
+    def last_statement(self) -> str | None:
+        """Without its values. It is kept, since under overload many errors name the same holder."""
+        if isinstance(self._last_call, tuple):
+            method, sql = self._last_call
+            if isinstance(sql, list) and sql:  # a batch
+                sql = sql[-1]
+            # COPY, SAVEPOINT and the like have no text.
+            name = method.partition("_")[0].upper()
+            self._last_call = redact(sql).text if isinstance(sql, str) else name
+        return self._last_call
+
     def new_name(self) -> str:
         self._names += 1
         return f"trio_pgpool_{self._names}"
@@ -307,7 +319,7 @@ class TransactionState:
             raised = problem
             raise
         finally:
-            self.abort_cause = None
+            self.abort_cause = self._last_call = None
             rolls_back = raised is not None and not session.has_ended
             checkout.release()
             if self._observer is not None:
