@@ -160,7 +160,9 @@ SCRIPTS = [
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=" | ".join)
-async def test_commit_in_sql_stores_what_it_would_on_one_session(engine, pg_server, pg_dsn, script):
+async def test_commit_in_sql_stores_what_it_would_on_one_session(
+    engine, pool, pg_server, pg_dsn, script
+):
     """psycopg2 sends one BEGIN, and then each text as it is, just as psql does here."""
     texts = [re.sub(r"(^|(?<=; ))\d", r"insert into items values (\g<0>)", one) for one in script]
     commands = [f"-c{one}" for one in ("begin", *texts, "rollback")]
@@ -173,7 +175,7 @@ async def test_commit_in_sql_stores_what_it_would_on_one_session(engine, pg_serv
                 await session.execute(text(one))
         await session.rollback()
         await session.execute(text("insert into items values (9)"))  # in a transaction again
-    assert await stored(engine.dialect.pool) == [int(line) for line in printed.stdout.split()]
+    assert await stored(pool) == [int(line) for line in printed.stdout.split()]
 
 
 async def test_a_script_takes_parameters_and_gives_its_last_result(engine):

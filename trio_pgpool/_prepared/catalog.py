@@ -19,7 +19,7 @@ from .._sql import Effect
 from .._steps import Steps
 from . import queries
 from .copied_types import CopiedTypes
-from .routines import HARMLESS, BuiltIns, Effects, RoutineCatalog, Row
+from .routines import HARMLESS, BuiltIns, Effects, RoutineCatalog, Row, read_built_ins
 
 LOOK_INTERVAL = 1.0  # seconds, where the catalog is cheap to read
 SHARE_OF_A_CORE = 0.007
@@ -235,7 +235,7 @@ class CatalogWatcher:
     def _judge(self, look: Look, rows: dict[str, list[Row]]) -> Steps[bool]:
         """False if it takes another look to know what leads to the routines that have effects."""
         if self._built_ins is None:
-            self._built_ins = BuiltIns(rows["built-in"])
+            self._built_ins = read_built_ins(rows["built-ins"][0][0])
         horizon, (checksum, *routines_were_asked_for) = (
             int(rows["status"][0][3]),
             rows["checksum"][0],

@@ -25,9 +25,12 @@ _STATUS = f"""SELECT 'status', {IDENTITY}, pg_catalog.current_setting('search_pa
 
 _ELAPSED = "SELECT 'elapsed', extract(epoch FROM clock_timestamp() - now())"
 
+# One JSON value, since there are about a thousand of them.
 BUILT_INS = f"""
-    SELECT 'built-in', proname, string_agg(provolatile::text, ''), string_agg(prosrc, ' ')
-    FROM pg_proc WHERE NOT {_ADDED} GROUP BY proname HAVING bool_or(provolatile <> 'i')
+    SELECT 'built-ins', json_agg(ARRAY[name, labels, symbols] ORDER BY name) FROM (
+        SELECT proname::text COLLATE "C", string_agg(provolatile::text, ''), string_agg(prosrc, ' ')
+        FROM pg_proc WHERE NOT {_ADDED} GROUP BY proname HAVING bool_or(provolatile <> 'i')
+    ) built_ins (name, labels, symbols)
 """
 
 

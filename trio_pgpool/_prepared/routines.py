@@ -7,6 +7,7 @@ not there, and so can cost a round trip or a plan, but never a result.
 
 import functools
 import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
@@ -127,12 +128,13 @@ class BuiltIns:
         for name in self.effects:
             # What set_config does depends on its arguments, which the caller's own text shows.
             if name != "set_config":
-                self.effects[name] |= _effects_of_calling(name)
+                self.effects[name] |= body_effects(f"{name}()")
 
 
-@functools.cache
-def _effects_of_calling(built_in: str) -> Effect:
-    return body_effects(f"{built_in}()")
+@functools.lru_cache(maxsize=4)
+def read_built_ins(answer: str) -> BuiltIns:
+    """From the answer to `queries.BUILT_INS`, which is the same for all servers of a version."""
+    return BuiltIns(json.loads(answer))
 
 
 class RoutineCatalog:
@@ -238,9 +240,12 @@ class RoutineCatalog:
                     own_effects.append((as_name(relation), body_effects("set_config()")))
                 if not count % ITEMS_PER_STEP:
                     yield
+        names_by_effects = defaultdict[Effect, set[str]](set)
         for name, effects in own_effects:
+            names_by_effects[effects].add(name)
+        for effects, names in names_by_effects.items():
             for effect in effects:
-                sources[effect].add(name)
+                sources[effect] |= names
 
         of_reading: dict[str, Effect] = {}
         of_writing: dict[str, Effect] = {}
@@ -314,7 +319,7 @@ def _mark(names: Set[str], effect: Effect, effects: dict[str, Effect]) -> None:
 def _reaching(targets: Iterable[str], *graphs: Graph) -> Steps[set[str]]:
     """These names, and all that use one of them, however indirectly."""
     found = set(targets)
-    pending = list(found)
+    pending = [name for graph in graphs for name in graph.keys() & found]
     for count, name in enumerate(pending, 1):  # grows as we go
         for graph in graphs:
             new = graph.get(name, set()) - found

@@ -98,9 +98,14 @@ class Poller:
         poll, owners, writable = self._poll.poll, self._owners, select.POLLOUT
         while True:
             with self._until_tick:
+                ready: list[tuple[int, int]] = []
                 while True:
-                    # While replies keep coming, run in the same turns as the tasks that they wake.
-                    if not (ready := poll(0)):
+                    # While replies come several at a time, more have probably come meanwhile, and
+                    # a checkpoint costs less than a wait. Either lets the woken tasks run.
+                    if len(ready) > 1:
+                        await trio.lowlevel.checkpoint()
+                        ready = poll(0)
+                    else:
                         await trio.lowlevel.wait_readable(self._selector.fileno())
                         ready = poll(0)
                     for descriptor, events in ready:
@@ -110,7 +115,6 @@ class Poller:
                             owner.read()
                         if events & writable and descriptor in owners:
                             owner.flush()
-                    await trio.lowlevel.checkpoint()
             due, self._on_tick, self._until_tick = self._on_tick, {}, trio.CancelScope()
             for function in due:
                 function()
