@@ -77,7 +77,9 @@ async def test_single_calls_cost_the_least_possible(pool, proxy, options):
     assert counted == {name: trips for name, (trips, _) in CALLS.items()}
 
 
-async def test_a_statement_is_known_to_every_connection_at_once(proxy):
+async def test_a_statement_is_known_to_every_connection_at_once(pg_proxy):
+    """Only directly: behind a pooler, a connection's first use of each session costs a reset."""
+    proxy = pg_proxy
     async with open_pool(proxy.dsn, size=2) as pool:
         await all_idle(pool)
         await pool.fetchval("select $1::int", 1)
