@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import trio
+import trustme
 
 import trio_pgpool.asyncio
 import trio_pgpool.sync
@@ -98,8 +99,38 @@ async def test_closing_leaves_no_thread_task_or_session(api, pg_dsn, portal, adm
     await api.until(lambda: not portal.call(admin.fetchval, f"select count(*) {OTHERS}"))
 
 
+CRASHING = """
+import contextlib, os, threading, time, trio, trio_pgpool, trio_pgpool.sync
+
+def crash(*_):
+    raise MemoryError
+
+def call():
+    try:
+        pool.execute("select pg_sleep(600)")
+    except trio_pgpool.CommitUnknown:
+        print("told")
+
+try:
+    with trio_pgpool.sync.open_pool(os.environ["DATABASE_URL"], size=1) as pool:
+        (thread := threading.Thread(target=call)).start()
+        while not pool.holders():
+            time.sleep(0.001)
+        trio._core._run.Deadlines.expire = crash
+        with contextlib.suppress(trio_pgpool.PoolError):
+            pool.recycle()  # which wakes it
+        thread.join()
+except trio.TrioInternalError:
+    print("raised", flush=True)
+    os._exit(0)  # the abandoned tasks would complain
+"""
+
+
+def test_no_caller_hangs_if_trio_itself_crashes(pg_dsn, monkeypatch):
+    assert run_program(CRASHING, pg_dsn, monkeypatch) == ["told", "raised"]
+
+
 def test_tls_leaves_no_thread_either():
-    trustme = pytest.importorskip("trustme")
     issued = trustme.CA().issue_cert("localhost")
     tls = issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes()
     program = "import os, threading, trio_pgpool.sync as s\n"

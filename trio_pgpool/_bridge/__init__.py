@@ -3,7 +3,6 @@
 It holds no rule of a transaction. `trio_pgpool.asyncio` and `trio_pgpool.sync` give it types.
 """
 
-from .call import Bridge, Call
 from .data import with_caller_data
 from .from_asyncio import AsyncioBridge
 from .from_threads import ThreadBridge

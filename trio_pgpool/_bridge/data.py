@@ -56,7 +56,7 @@ def _for_copy(call: Call, options: dict[str, Any]) -> dict[str, Any]:
     """Paths and bytes stay as they are, and so do ordinary files, which would block asyncio."""
 
     def is_callers(method: object) -> bool:
-        return inspect.iscoroutinefunction(method) if call.bridge.is_async else callable(method)
+        return inspect.iscoroutinefunction(method) if call.is_async else callable(method)
 
     options = options.copy()
     if (output := options.get("output")) is not None:
@@ -87,7 +87,7 @@ def _taker(call: Call, items: Any, count: int) -> Callable[[], Any]:
 
         remaining = each()
         return lambda: list(map(_kept, itertools.islice(remaining, count)))
-    if not call.bridge.is_async:
+    if not call.is_async:
         raise TypeError("trio_pgpool.sync cannot read an async iterable")
     coming = None
 

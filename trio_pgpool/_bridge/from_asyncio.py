@@ -20,7 +20,8 @@ import outcome
 
 from .._fork import inherited_by_fork
 from .._threads import result_of
-from .call import Bridge, Call, Caller, Function
+from .bridge import Bridge
+from .call import Call, Caller, Function
 
 _to_cancel_again: set[asyncio.Task[Any]] = set()
 
@@ -79,6 +80,7 @@ def _current_task() -> asyncio.Task[Any]:
 
 
 class AsyncioCall(Call):
+    is_async = True
     _has_news = False
     _future: asyncio.Future[None] | None = None
     _guard: asyncio.Timeout | None = None

@@ -25,7 +25,8 @@ from typing import Any
 import outcome
 
 from .._fork import inherited_by_fork
-from .call import Bridge, Call, Caller, Function
+from .bridge import Bridge
+from .call import Call, Caller, Function
 
 _SECONDS_POSTPONED = 0.1  # enough for the caller to take note of its commit
 
@@ -54,6 +55,7 @@ class _Thread(Caller):
 
 
 class ThreadCall(Call):
+    is_async = False
     interrupt: BaseException | None = None
 
     def __init__(self, bridge: Bridge, function: Function, deadline: float) -> None:

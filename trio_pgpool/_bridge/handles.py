@@ -25,7 +25,8 @@ from .._protocol import Column
 from .._steps import ITEMS_PER_STEP
 from .._supervisor import Holder, PoolStatistics
 from .._transaction import Cursor, Transaction
-from .call import Bridge, Call
+from .bridge import Bridge
+from .call import Call
 from .data import with_caller_data
 from .from_threads import ThreadCall
 

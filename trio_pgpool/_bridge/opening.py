@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from .._config import Server
 from .._pool import Pool
 from .._threads import in_thread
-from .call import Bridge, Call
+from .bridge import Bridge
+from .call import Call
 from .handles import PoolHandle, hold
 
 P = TypeVar("P", bound=PoolHandle)
