@@ -17,6 +17,7 @@ OTHER_LIBRARIES_FIELDS = {
     "args",
     "check_hostname",
     "custom_sleep_data",
+    "context",
     "deadline",
     "info",
     "password",
