@@ -193,6 +193,21 @@ async def test_a_cancellation_after_commit_was_sent_waits_for_the_outcome(engine
     assert await stored(admin) == [1]
 
 
+async def test_within_does_not_drop_the_fence_or_the_token_of_a_handle(pg_pool, pg_dsn):
+    async with trio_pgpool.open_lock(pg_dsn, "job") as lock:
+        for name, value in {"fence": lock, "after": await pg_pool.position()}.items():
+            handle = pg_pool.with_options(replica=name == "after", **{name: value})
+            engine = create_engine(handle)
+            async with handle.transaction() as tx, Session(engine, within=tx) as session:
+                assert await session.scalar(text("select 1")) == 1
+            async with (
+                pg_pool.transaction(replica=True) as tx,
+                Session(engine, within=tx) as session,
+            ):
+                with pytest.raises(TypeError, match=f"{name}: with within="):
+                    await session.scalar(text("select 1"))
+
+
 async def test_a_fence_holds_for_a_session(engine, direct_dsn, admin):
     async with trio_pgpool.open_lock(direct_dsn, "job") as lock:
         async with Session(engine, fence=lock) as session, session.begin():

@@ -70,7 +70,7 @@ class CatalogWatcher:
         self.is_first_look_pending = True
         self._owner = owner
         self._warning = ""  # the last, while its cause lasts
-        self._identity = identity
+        self.identity = identity  # of the database that the last look found
         self._on_new_database = on_new_database
         self._time_limit = time_limit
         self._requested_at = self._migrated_at = self._ddl_at = -math.inf
@@ -142,8 +142,8 @@ class CatalogWatcher:
     def finish_look(self, look: Look, pieces: list[bytes]) -> str:
         """Take in a look's DataRows. Gives the session's default `search_path`."""
         ((_, identity, search_path, *_), *_) = messages.read_text_rows(pieces[0])
-        if identity != self._identity:  # a pooler now leads to another database, or server
-            self._identity, self.is_first_look_pending = identity, False
+        if identity != self.identity:  # a pooler now leads to another database, or server
+            self.identity, self.is_first_look_pending = identity, False
             self._start_over()
             self._on_new_database()
             self.migrated(set(), ran_ddl=True)

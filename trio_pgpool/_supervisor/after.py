@@ -55,16 +55,20 @@ async def _may_stand_for_primary(
     member = checkout.worker.server.primary.members.get(checkout.session)
     if member is None:
         return False
-    server = member.login.server
-    if position is None:
-        return not (server.standby and options.after == PRIMARY_ONLY)
-    if not (server.timeline and server.system_id) or (
-        int(server.system_id) % 2**64 != position.system_id
-    ):
+    if position is None and options.after != PRIMARY_ONLY:
         return True
-    if server.standby:
+    server = member.login.server
+    is_standby, system_id, timeline = server.standby, int(server.system_id or 0), server.timeline
+    # A pooler keeps its clients through a failover, so the login may have met another server.
+    if server.behind_pooler and (progress := await member.read_progress()):
+        is_standby, (system_id, timeline, _) = progress.standby, progress.visible
+    if position is None:
+        return not is_standby
+    if not timeline or system_id % 2**64 != position.system_id:
+        return True
+    if is_standby:
         return await _has_reached(checkout, options, position, dispatcher)
-    return server.timeline >= position.timeline
+    return timeline >= position.timeline
 
 
 async def _has_reached(

@@ -101,7 +101,9 @@ class Connection:
         assert member is not None
         session, asked = member.login.session, self._server.endpoint.target.session_attrs
         with _pinging(session, self._limits.grace):
-            info = await read_server_info(session)
+            info, known = await read_server_info(session), member.login.server
+            if known.behind_pooler and info.server_started_at != known.server_started_at:
+                primary.note_pooler_switch(known, await read_server_info(session, known))
             primary.note_access(member, read_only=info.read_only)
             if asked and info.mismatch(member.login.accepted_as):
                 primary.note_wrong_role(member)
@@ -139,8 +141,12 @@ class Connection:
     async def look_at_catalog(self, *, only_types: bool = False) -> None:
         assert self._member is not None
         session = self._member.login.session
+        catalog = session.statements.catalog
+        identity = catalog.identity
         with _pinging(session, math.inf):  # a look has a time limit of its own
             await look_at_catalog(session, self._limits.grace, only_types=only_types)
+        if catalog.identity != identity and session.state == "clean":
+            await self.ping()  # to learn which server a pooler now leads to
 
     async def check_types(self) -> None:
         """One connection at a time, since the answer serves them all."""

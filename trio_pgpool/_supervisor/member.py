@@ -1,11 +1,11 @@
 """What a server's state knows of each session that is logged in."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from .._config import Endpoint, Limits
-from .._connect import Login, Progress, read_progress
+from .._connect import Login, Progress, ServerInfo, read_progress
 from .._transport import Poller
 
 StartTask: TypeAlias = Callable[[Callable[[], Awaitable[object]], str], None]
@@ -36,6 +36,9 @@ class Member:
 
     def join_term(self, term: int) -> None:
         self.term = term
+
+    def note_server(self, server: ServerInfo) -> None:
+        self.login = replace(self.login, server=server)
 
     def note_access(self, *, read_only: bool) -> None:
         self.read_only = read_only

@@ -179,6 +179,25 @@ class Primary:
         elif read_only:
             self.note_wrong_role(member)
 
+    def note_pooler_switch(self, old: ServerInfo, new: ServerInfo) -> None:
+        """A pooler has kept our sessions, but now leads them to another server.
+
+        If they still counted as the old one's, a slow query would look like its silence, with the
+        new one as its successor. They are not replaced, since that would leave the busy ones so.
+        """
+        if new.standby or not self.keeps_together:
+            return
+        if self.objection(new):
+            self.outdate()
+            return
+        for member in self.members.values():
+            server = member.login.server
+            if server.behind_pooler and server.server_started_at == old.server_started_at:
+                member.note_server(new)
+        if self.is_current(old):
+            self.server = new
+            self.last_writable = self.last_writable and new
+
     def note_wrong_role(self, member: Member) -> None:
         """The session's server is no longer what target_session_attrs asks for."""
         if member.term == self.term:

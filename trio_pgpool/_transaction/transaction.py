@@ -66,8 +66,14 @@ class Transaction(CopyMethods):
         if self._state.is_open:
             self._state.checkout.mark_dropped()
 
-    def _for_session(self, virtual: VirtualSession) -> "Transaction":
+    def _for_session(self, virtual: VirtualSession, of_engine: BeginOptions) -> "Transaction":
         """For trio_pgpool.sqlalchemy's `within=`: a view whose calls count as that session's."""
+        # An engine on a `with_options` handle must not lose these two unseen.
+        options = self._state.options
+        if of_engine.fence not in (None, options.fence):
+            raise TypeError("fence: with within=, give it to that transaction")
+        if options.replica and of_engine.after not in (None, options.after):
+            raise TypeError("after: with within=, give it to that transaction")
         view = copy.copy(self)
         view._state = cast(TransactionState, JoinedState(self._state, virtual))
         return view

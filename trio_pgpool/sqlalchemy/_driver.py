@@ -88,7 +88,8 @@ class DriverConnection(AsyncpgMethods):
         self.options, self._in_listener = options, True
         self._within, self._given_within = None, within
         if within is not None:
-            self._within = self.waiter.transaction_of(within)._for_session(self.virtual)
+            tx = self.waiter.transaction_of(within)
+            self._within = tx._for_session(self.virtual, self._pool._defaults)
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:
         return self.waiter.wait(call, self._current_deadline())
