@@ -1,11 +1,12 @@
 """Real servers for tests: throwaway PostgreSQL and poolers, and a proxy that breaks links."""
 
+from ._holds import Hold, Watch
 from ._install import install_postgres
 from ._keeper import ServerError
 from ._pgbouncer import PgBouncer, temporary_pgbouncer
 from ._pgpool import Pgpool, temporary_pgpool
 from ._programs import find_pgbouncer, find_pgpool
-from ._proxy import FaultProxy, Hold, Watch, open_fault_proxy
+from ._proxy import FaultProxy, open_fault_proxy
 from ._server import PostgresServer, temporary_server
 
 __all__ = [
