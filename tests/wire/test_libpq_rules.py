@@ -1,7 +1,9 @@
 """Rules of libpq's that only a login shows."""
 
+import logging
 import re
 import socket
+import threading
 
 import pytest
 import trio
@@ -90,6 +92,30 @@ async def test_verify_full_takes_an_address_from_the_common_name(server):
         assert await once(dsn) == 1
         error = await refusal(replace_dsn(dsn, host="127.0.0.2", hostaddr="127.0.0.1"))
         assert "not valid for '127.0.0.2'" in str(error)
+
+
+async def test_logins_side_by_side_warn_once_of_a_readable_key(server, tmp_path, monkeypatch):
+    warnings, has_logged_in = [], threading.Event()
+
+    def hold_the_first(record):
+        warnings.append(record)
+        if len(warnings) == 1:
+            has_logged_in.wait(30)
+
+    key = tmp_path / "client.pem"
+    AUTHORITY.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(key)
+    key.chmod(0o644)
+    monkeypatch.setattr(logging.getLogger("trio_pgpool"), "filters", [hold_the_first])
+    dsn = replace_dsn(server.dsn, sslmode="require", sslcert=str(key))
+
+    async def log_in():
+        await once(dsn)
+        has_logged_in.set()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(log_in)
+        nursery.start_soon(log_in)
+    assert ["chmod 600" in record.getMessage() for record in warnings] == [True]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """libpq's TLS parameters, and the SSLContext that they describe."""
 
-import functools
 import logging
 import os
 import ssl
@@ -13,6 +12,7 @@ from .parameters import Parameters
 from .verify_address import LibpqContext
 
 _logger = logging.getLogger("trio_pgpool")
+_exposed_keys: dict[str, object] = {}
 _LENIENT_MODES = ("disable", "allow", "prefer")
 _MODES = (*_LENIENT_MODES, "require", "verify-ca", "verify-full")
 _VERSIONS = {
@@ -110,9 +110,11 @@ class Tls:
         return None
 
 
-@functools.lru_cache(maxsize=64)
 def _warn_of_exposed_key(path: str) -> None:
-    """Cached, because every login reads the key."""
+    """Once, though every login reads the key, and several do so at a time in their threads."""
+    this_call = object()
+    if _exposed_keys.setdefault(path, this_call) is not this_call:
+        return
     _logger.warning(
         "the client key %s is open to its group or to others: run chmod 600 on it, "
         "or chmod 640 if root owns it",
