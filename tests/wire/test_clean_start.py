@@ -4,11 +4,12 @@ from contextlib import asynccontextmanager
 
 import asyncpg
 import pytest
+import trio
 
 from trio_pgpool import open_pool
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
-from ..support import all_idle, database_of, stored
+from ..support import all_idle, database_of, stored, until
 from ..testing.client import client_of
 
 LITTER = """
@@ -48,9 +49,10 @@ def sharing(request, narrow, pg_dsn, admin, steady_catalog):
             client_of(dsn) as other,
         ):
 
-            async def litter():
-                await all_idle(pool)
-                await other.send(LITTER)
+            async def litter(sql=LITTER, *, waits=True):
+                if waits:
+                    await all_idle(pool)
+                await other.send(sql)
                 assert b"E" not in await other.answer()
 
             yield pool, litter, proxy
@@ -87,6 +89,37 @@ async def test_each_kind_of_call_begins_clean(sharing, admin):
         assert await pool.execute("vacuum items", autocommit=True) == "VACUUM"
         assert pool.statistics().logins == 1
     assert await stored(admin) == [1, 2, 3, 4, 5, 6, 7]
+
+
+async def test_another_clients_lock_and_cursor_are_not_taken_for_ours(sharing, admin):
+    await admin.execute("create function unlabelled() returns int language sql as 'select 1'")
+    async with sharing() as (pool, litter, _):
+        for options in ({}, {"autocommit": True}):
+            await litter("select pg_advisory_lock(1)")
+            assert await pool.fetchval("select unlabelled()", **options) == 1
+        await litter("declare page cursor with hold for select 'theirs'")
+        async with pool.transaction() as tx:
+            await tx.execute("declare page cursor for select 'ours'")
+            assert await tx.fetchval("fetch page") == "ours"
+
+
+async def test_the_pools_own_questions_do_not_run_under_another_clients_role(sharing, admin):
+    async def lose_the_answer(hold):
+        await hold.reached()
+        await litter("set role member", waits=False)
+        proxy.refuse()  # so the other connection asks, and no login notices the role first
+        hold.cut()
+
+    await admin.execute("revoke execute on function pg_control_system from public")
+    async with sharing() as (pool, litter, proxy):
+        pool.resize(2)
+        await until(lambda: pool.statistics().idle == 2)
+        await litter("set role member")
+        assert await pool.position() != "primary"
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lose_the_answer, proxy.hold_reply(b"COMMIT AND CHAIN"))
+            await pool.execute("insert into items values (1)")
+    assert await stored(admin) == [1]
 
 
 async def test_a_clean_start_takes_no_round_trip_and_no_snapshot(sharing):

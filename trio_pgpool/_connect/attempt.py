@@ -44,6 +44,8 @@ class Login:
     server: ServerInfo
     accepted_as: str  # the target_session_attrs that it met
     place: Address  # the host and address, apart from TLS
+    # Goes in front of a question that another client's role could make fail. A visit has none.
+    clean_start: bytes = b""
 
     def silent_for(self) -> float:
         return self.session.stream.silent_for()
@@ -192,7 +194,7 @@ class Attempt:
             await clean_up(session)
         await run_setup(session, endpoint)
         await self._finish(session)
-        return login
+        return replace(login, clean_start=route.clean_start.request)
 
 
 async def _authenticate(session: Session, scram: Scram, protocol: _asyncpg.Protocol) -> None:

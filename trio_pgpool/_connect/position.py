@@ -83,7 +83,8 @@ async def read_progress(login: Login) -> Progress | None:
     if not has_positions(login):
         return None
     try:
-        return _progress(await login.session.query_values(_QUESTION + _ROLLBACK, _COLUMNS))
+        question = login.clean_start + _QUESTION + _ROLLBACK
+        return _progress(await login.session.query_values(question, _COLUMNS))
     except (asyncpg.SyntaxOrAccessError, asyncpg.FeatureNotSupportedError):
         await login.session.query(_ROLLBACK)
         return None
@@ -101,7 +102,9 @@ async def read_progress_and_hold(login: Login) -> Progress | None:
     if not has_positions(login):
         return None
     try:
-        rows = (await login.session.look_up(_QUESTION + messages.SYNC)).text_rows
+        rows = (
+            await login.session.look_up(login.clean_start + _QUESTION + messages.SYNC)
+        ).text_rows
     except asyncpg.PostgresError:
         return None
     return _progress(rows[0])

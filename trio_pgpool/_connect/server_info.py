@@ -176,8 +176,8 @@ async def read_server_info(
     wal = _WAL if earlier and earlier.timeline else _NO_WAL
     sql, proxy = f"{_SERVER_INFO}, {system_id}, {wal}", session.proxy
     question: str | bytes = sql
-    if stays_in_transaction:
-        question = BEGIN + messages.command(sql)
+    if stays_in_transaction:  # the questions that follow need our own role
+        question = session.route.clean_start.request + BEGIN + messages.command(sql)
     elif proxy not in (NO_PROXY, PGBOUNCER):
         question = BEGIN + messages.command(sql) + _ROLLBACK
     info = _server_info(await session.query_values(question, _COLUMNS), proxy)

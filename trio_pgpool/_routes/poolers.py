@@ -10,21 +10,21 @@ from .settings import set_commands
 ON_PRIMARY = "/*NO LOAD BALANCE*/ "
 
 
-def _in_own_transaction(statements: list[str]) -> list[str]:
-    """For the commands that give a transaction a clean start.
-
-    They cannot run inside the user's transaction: its BEGIN takes its isolation level and access
-    mode from the session's settings, and DISCARD would take its snapshot. No Sync follows them, so
-    the pooler keeps the session for us, and the server skips the user's statement if they fail.
-    The spelling avoids the word COMMIT, so that a fault proxy's pattern finds the user's own.
-    """
-    return ["BEGIN isolation level read committed", *statements, "END"]
-
-
 class _Pooler(Route):
     """Each transaction may get another session, where a statement's name is another client's."""
 
     prepares_statements = False
+
+    def _clean_start(self) -> list[str]:
+        """The session may come from a careless client, or from one of ours whose link was lost.
+
+        This cannot run inside the user's transaction: its BEGIN takes its isolation level and
+        access mode from the session's settings, and DISCARD would take its snapshot. No Sync
+        follows, so the pooler keeps the session for us, and the server skips the user's statement
+        if this fails. The spelling avoids the word COMMIT, so that a fault proxy's pattern finds
+        the user's own.
+        """
+        return ["BEGIN isolation level read committed", *self._reset_statements(FREE_LOCKS), "END"]
 
     def _ending(self, verb: str) -> Commands:
         """With AND CHAIN, which opens an empty transaction at once.
@@ -47,14 +47,6 @@ class _Pooler(Route):
 
 class PgBouncer(_Pooler):
     """It lends a session out only once it has answered a whole write, even if COMMIT failed."""
-
-    def _clean_start(self) -> list[str]:
-        """Only what could silently change a statement's meaning, since each transaction pays.
-
-        PgBouncer ends the session of a client that hangs up, so nothing of ours can be left.
-        """
-        drops = ("DISCARD TEMP", "DISCARD SEQUENCES")
-        return _in_own_transaction(self._reset_statements(drops=drops))
 
     def reset(self, watched_schema: str, discards_plans: bool, *, full: bool = False) -> Commands:
         """As one script, which costs the server and PgBouncer half as much as single commands."""
@@ -89,10 +81,6 @@ class OtherPooler(_Pooler):
     def __init__(self, login: LoginState) -> None:
         super().__init__(login)
         self._before_commit = self._commands(self._adapted([*_BEFORE_COMMIT]))
-
-    def _clean_start(self) -> list[str]:
-        """The session may come straight from a transaction of ours whose link was lost."""
-        return _in_own_transaction(self._reset_statements(FREE_LOCKS))
 
     def ending(self, verb: str, *, full: bool) -> Commands:
         """After a failed COMMIT the reset would run on another session, as it does behind PgCat.
@@ -181,6 +169,9 @@ class PgpoolRaw(_Pooler):
     # It signals its servers a second apart, so one error would not show that a request is done.
     orders_cancels = False
     guards_statements = False  # it tracks portals and savepoints by rules of its own
+
+    def _clean_start(self) -> list[str]:
+        return []  # no other client has had the session
 
     def refuse_autocommit(self, options: BeginOptions, traits: SqlTraits, *, binds: bool) -> None:
         if binds:

@@ -278,11 +278,11 @@ class Route:
     def _end_of_reset(self) -> list[str]:
         return ["COMMIT"]
 
-    def _reset_statements(self, *queries: str, drops: Iterable[str] = _DROP_OBJECTS) -> list[str]:
+    def _reset_statements(self, *queries: str) -> list[str]:
         statements = [*_RESET_SETTINGS]
         if self.login.has_role:  # older servers drop the login's role with the authorization
             statements.append("RESET ROLE")
-        statements += [*queries, *drops]
+        statements += [*queries, *_DROP_OBJECTS]
         if self.login.tracked_parameters:
             parameters = {"client_encoding": "UTF8", **self.login.tracked_parameters}
             statements += [
