@@ -34,6 +34,7 @@ THROUGH_PGPOOL = {
         "a_copy_that_waits_for_its_source_can_be_cancelled",
         # Savepoints
         "a_rolled_back_savepoint_lets_the_transaction_go_on_with_its_settings",
+        "a_failed_set_in_a_savepoint_gives_the_servers_error",
         "a_savepoint_that_swallows_an_error_is_undone_and_says_so",
     )
 }

@@ -145,3 +145,23 @@ async def test_spans_are_children_of_the_callers_span(api, pg_dsn):
                 await tx.fetchval("select 2")
     spans = [span for span in exporter.get_finished_spans() if span.name == "TRANSACTION"]
     assert [span.parent.span_id for span in spans] == [request.get_span_context().span_id] * 2
+
+
+@through_both
+async def test_only_a_caller_that_outlives_a_tenants_savepoint_is_refused(api, pg_dsn):
+    async def tenant(tx, may_start=lambda: True):
+        await api.until(may_start)
+        return await tx.fetchval("select current_setting('app.tenant')")
+
+    left, variable = [], contextvars.ContextVar("variable")
+    variable.set("before")
+    async with api.module.open_pool(pg_dsn, size=1) as pool:
+        async with pool.transaction(settings={"app.tenant": "a"}) as tx:
+            async with tx.savepoint(settings={"app.tenant": "b"}):
+                late = api.start(tenant, tx, lambda: left)
+                variable.set("inside")
+            left.append(True)
+            with pytest.raises(RuntimeError, match="was started inside a savepoint"):
+                await api.result(late)
+            assert await tenant(tx) == await api.result(api.start(tenant, tx)) == "a"
+    assert variable.get() == "inside"

@@ -238,7 +238,7 @@ async def test_an_immutable_function_that_reads_a_setting_is_named(server, login
 
 async def test_with_a_role_each_table_that_does_not_bind_it_is_listed(server, login):
     dsn = login("auditor")
-    protected = ("safe", "owned", "forced", "opened", "narrowed", "events")
+    protected = ("safe", "owned", "forced", "opened", "narrowed", "half", "writable", "events")
     server.sql(
         """
         create role "Tenant";
@@ -259,6 +259,11 @@ async def test_with_a_role_each_table_that_does_not_bind_it_is_listed(server, lo
         create policy others on safe to auditor using (true);
         create policy everyone on narrowed using (true);
         create policy narrow on narrowed as restrictive using (tenant = current_user);
+        create policy everyone on half for select using (true);
+        create policy narrow on half as restrictive for delete using (false);
+        create policy anything on writable for insert with check (true);
+        create view window_on as table ungranted;
+        create view of_plain as table plain;
         create view leaky as table safe;
         create view outer_view as table leaky;
         create view harmless as table safe; alter view harmless owner to "Tenant";
@@ -278,6 +283,7 @@ async def test_with_a_role_each_table_that_does_not_bind_it_is_listed(server, lo
     listed = output.partition("does NOT bind Tenant on:\n")[2].partition(" auditor may not")[0]
     assert listed.splitlines() == [
         " events_a: row-level security is not enabled",
+        " half: a policy with USING (true) applies to Tenant",
         " leaky, a view of safe: postgres bypasses row-level security",
         " one_column: row-level security is not enabled",
         " opened: a policy with USING (true) applies to Tenant",
@@ -285,6 +291,8 @@ async def test_with_a_role_each_table_that_does_not_bind_it_is_listed(server, lo
         " owned: Tenant owns the table; use ALTER TABLE ... FORCE ROW LEVEL SECURITY",
         " plain: row-level security is not enabled",
         " stored, a view of safe: a materialized view stores the rows for everyone",
+        " window_on, a view of ungranted: row-level security is not enabled",
+        " writable: a policy WITH CHECK (true) lets Tenant write any row",
     ]
     assert re.search(r"functions IMMUTABLE, .* user: \S*tenant\S*\n", output)
 

@@ -7,7 +7,7 @@ import pytest
 import trio
 from sqlalchemy import exc, text
 
-from trio_pgpool import TransactionAborted
+from trio_pgpool import TransactionAborted, open_pool
 from trio_pgpool.sqlalchemy import Session, create_engine
 
 from ..support import FOREVER, all_idle, cancelled_at, waiting_for
@@ -183,3 +183,61 @@ async def test_a_handles_engine_keeps_its_tenant_within_any_transaction(pool):
         assert await session.scalar(text(SECRETS)) == "of a"
     async with a.transaction() as tx, Session(engine, within=tx) as session:
         assert await session.scalar(text(SECRETS)) == await tx.fetchval(SECRETS) == "of a"
+
+
+async def test_a_task_that_outlives_its_savepoint_does_not_run_as_another(pool):
+    async def late():
+        await left.wait()
+        with pytest.raises(RuntimeError, match="was started inside a savepoint"):
+            await tx.fetchval(SECRETS)
+
+    async def started_afterwards():
+        assert await tx.fetchval(WHO) == "postgres"
+
+    left = trio.Event()
+    async with pool.transaction() as tx:
+        async with trio.open_nursery() as nursery:
+            async with tx.savepoint(**tenant("b")):
+                nursery.start_soon(late)
+            left.set()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(started_afterwards)
+
+
+async def test_a_session_does_not_run_in_a_later_savepoint_of_another_tenant(pool):
+    engine = create_engine(pool)
+    async with pool.transaction(**tenant("a")) as tx:
+        async with Session(engine, within=tx, **tenant("a")) as session:
+            assert await session.scalar(text(SECRETS)) == "of a"
+            async with tx.savepoint(**tenant("b")):
+                with pytest.raises(trio.BusyResourceError, match="leave that savepoint"):
+                    await session.scalar(text(SECRETS))
+            assert await session.scalar(text(SECRETS)) == "of a"
+        async with tx.savepoint(**tenant("b")), Session(engine, within=tx, **tenant("b")) as inner:
+            assert await inner.scalar(text(SECRETS)) == "of b"
+
+
+async def test_a_setting_of_an_extension_that_loads_inside_it_is_restored(pool):
+    name = "auto_explain.log_min_duration"
+    async with pool.transaction() as tx:
+        async with tx.savepoint(settings={name: "1h"}):
+            await tx.execute("load 'auto_explain'")
+            assert await tx.fetchval(f"show {name}") == "1h"
+        assert await tx.fetchval(f"show {name}") == "-1"
+
+
+async def test_an_empty_value_is_restored_and_not_the_default(pg_dsn):
+    async with open_pool(f"{pg_dsn}?app.tenant=default", size=1) as pool:
+        async with pool.transaction(settings={"app.tenant": ""}) as tx:
+            async with tx.savepoint(**tenant("b")):
+                pass
+            assert await tx.fetchval(WHO) == "postgres"
+
+
+@pytest.mark.parametrize("method", ["execute", "fetch"])
+async def test_a_failed_set_in_a_savepoint_gives_the_servers_error(pool, method):
+    async with pool.transaction(**tenant("a")) as tx:
+        with pytest.raises(asyncpg.UndefinedObjectError):
+            async with tx.savepoint():
+                await getattr(tx, method)("set local nonsense = 1")
+        assert await tx.fetchval(WHO) == "member a"

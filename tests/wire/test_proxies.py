@@ -252,6 +252,16 @@ async def test_pgpool_keeps_reads_on_the_primary_after_a_savepoint_and_in_autoco
     assert set(seen) == {nodes[0].port}
 
 
+async def test_a_savepoints_rollback_reaches_every_node_of_pgpool(nodes, eager):
+    read = "select current_setting('app.tenant'), inet_server_port()"
+    async with open_pool(eager.dsn, size=1) as pool:
+        async with pool.transaction(settings={"app.tenant": "a"}, replica=True) as tx:
+            with pytest.raises(KeyError):
+                async with tx.savepoint(settings={"app.tenant": "b"}):
+                    raise KeyError
+            assert await tx.fetchrow(read) == ("a", nodes[1].port)
+
+
 async def test_the_reset_reaches_every_node_of_pgpool(nodes, eager):
     def locks():
         count = "select count(*) from pg_locks where locktype = 'advisory'"

@@ -13,7 +13,7 @@ from __future__ import annotations
 import socket
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from math import inf
 from threading import Thread
 from time import monotonic
@@ -80,6 +80,7 @@ class Call:
     _is_started = _is_cancelled = False
     _thread: Thread | None = None  # if it has one of its own
     _asking: Task | None = None
+    _context_given = Context()  # as it was at the last `set_context`
 
     def __init__(
         self, bridge: Carrier, function: Function, deadline: float, caller: Caller
@@ -150,9 +151,14 @@ class Call:
             Call._send(self, self._cancel)
 
     def set_context(self) -> None:
-        """So that the caller, and the tasks that it starts, are seen to be inside a savepoint."""
-        for variable, value in self.context.items():
-            if variable.get(None) is not value and not isinstance(value, Agent):
+        """So that the caller, and the tasks that it starts, are seen to be inside a savepoint.
+
+        A block calls it again at its end, and must not undo what the caller has set meanwhile.
+        """
+        earlier, self._context_given = self._context_given, self.context.copy()
+        for variable, value in self._context_given.items():
+            is_new = earlier.get(variable) is not value and variable.get(None) is not value
+            if is_new and not isinstance(value, Agent):
                 variable.set(value)
 
     def take_error(self) -> BaseException:

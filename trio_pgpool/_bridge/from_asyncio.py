@@ -239,6 +239,8 @@ class AsyncioBlock:
         if isinstance(error, asyncio.CancelledError):
             call.cancelled(error)
         await call.wait(lambda: call.answer(outcome.Value(error)))
+        if self._sets_context:
+            call.set_context()
         call.conclude(error)
 
     def __await__(self) -> Any:

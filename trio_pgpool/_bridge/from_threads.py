@@ -220,6 +220,9 @@ class ThreadBlock:
         except BaseException:
             call.abandon()
             raise
+        finally:
+            if self._sets_context:
+                call.set_context()
 
     def __del__(self) -> None:
         """It was abandoned, or Ctrl-C came just as Python entered `__exit__`."""

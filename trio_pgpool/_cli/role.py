@@ -10,6 +10,8 @@ _ROLE = """
 # A view reads its tables with its owner's rights, unless it is marked security_invoker. Then it
 # reads them with the current user's, even inside another view. `reads` follows views of views, and
 # keeps whose rights apply. A materialized view holds the same rows for everyone.
+# A restrictive policy narrows only its own command. A view of a table without row-level security
+# is listed only if that table is neither listed itself nor one of PostgreSQL's own (below 16384).
 _UNBOUND = """
     with recursive reachable as (
         select c.* from pg_class c join pg_namespace n on n.oid = relnamespace
@@ -36,17 +38,26 @@ _UNBOUND = """
             when is_stored then 'stored'
             when rolsuper or rolbypassrls then 'bypasses'
             when not relforcerowsecurity and pg_has_role(reader, relowner, 'usage') then 'owns'
-            when (select bool_or(polpermissive and pg_get_expr(polqual, polrelid) = 'true')
-                    and bool_and(polpermissive)
-                from pg_policy where polrelid = relation and exists (
-                    select from unnest(polroles) who
-                    where case when who = 0 then true else pg_has_role(reader, who, 'usage') end)
-            ) then 'open' end as cause
+            else (
+                select min(gap) from (
+                    select gap from pg_policy, lateral (values
+                        ('open', '{r,w,d}'::"char"[], polqual),
+                        ('writes', '{a,w}', coalesce(polwithcheck, polqual))
+                    ) rule(gap, commands, test), unnest(commands) command
+                    where polrelid = relation and polcmd in ('*', command) and test is not null
+                        and exists (select from unnest(polroles) who where
+                            case when who = 0 then true else pg_has_role(reader, who, 'usage') end)
+                    group by gap, command
+                    having bool_or(polpermissive and pg_get_expr(test, polrelid) = 'true')
+                        and bool_and(polpermissive or pg_get_expr(test, polrelid) = 'true')
+                ) gaps
+            ) end as cause
         from reads join pg_class t on t.oid = relation and relkind in ('r', 'p', 'f')
         join pg_roles r on r.oid = reader
     )
     select distinct top::regclass::text, relation::regclass::text, rolname::text, cause
-    from judged where cause <> 'disabled' or (cause = 'disabled' and top = relation)
+    from judged where cause <> 'disabled' or (cause = 'disabled' and (top = relation or (
+        relation not in (select oid from reachable) and relation >= 16384)))
     order by 1, 2
 """
 _CAUSES = {
@@ -55,6 +66,7 @@ _CAUSES = {
     "bypasses": "{reader} bypasses row-level security",
     "owns": "{reader} owns the table; use ALTER TABLE ... FORCE ROW LEVEL SECURITY",
     "open": "a policy with USING (true) applies to {reader}",
+    "writes": "a policy WITH CHECK (true) lets {reader} write any row",
 }
 
 

@@ -45,4 +45,9 @@ async def savepoint(session: Session, name: str) -> None:
 
 
 def undo_savepoint(name: str) -> Flight:
-    return Flight(messages.query(f"ROLLBACK TO {name}; RELEASE {name}"))
+    """Not as one script, which Pgpool-II would send to its primary alone.
+
+    Its standbys would then keep the savepoint's settings, or its error.
+    """
+    undo = commands.command(f"ROLLBACK TO {name}") + commands.command(f"RELEASE {name}")
+    return Flight.of(undo + commands.SYNC_OPEN)

@@ -4,7 +4,7 @@ A rollback undoes all that ran since its savepoint. If some of that was another'
 has already returned normally, the transaction must not commit without it.
 
 A savepoint with settings or a role of its own takes no work but its own, since another's statement
-would run as the wrong tenant.
+would run as the wrong tenant. Likewise, a task from its block is refused once the block has ended.
 """
 
 from __future__ import annotations
@@ -28,23 +28,31 @@ class OpenSavepoint:
     is_block: bool  # it is a `tx.savepoint()`, and not a SAVEPOINT in the user's SQL
     owner: VirtualSession | None = None  # the one that made it, if it only joined the transaction
     is_open: bool = True
+    # The transaction in which its block's tasks would now run with other settings than its own.
+    ended_in: OpenSavepoints | None = None
     owner_wrote: bool = False
     others: set[Task] = field(default_factory=set)  # the tasks with work that is not its own
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # its own, with the role
-    earlier_settings: dict[str, str] = field(default_factory=dict, repr=False)
+    earlier_settings: dict[str, str | None] = field(default_factory=dict, repr=False)
     changes_settings: bool = False  # its own differ from the earlier ones
 
     @property
     def has_only_others_writes(self) -> bool:
         return self.owner is not None and bool(self.others) and not self.owner_wrote
 
-    def close(self) -> None:
+    def close(self, savepoints: OpenSavepoints) -> None:
+        """The current task leaves its block. The tasks that were started there stay marked."""
         self.is_open = False
+        if self in (inside := _inside.get()):
+            _inside.set(tuple(one for one in inside if one is not self))
+            self.ended_in = savepoints if self.changes_settings else None
 
-    def override(self, settings: dict[str, str], earlier: dict[str, str], *, differ: bool) -> None:
+    def override(
+        self, settings: dict[str, str], earlier: dict[str, str | None], *, differ: bool
+    ) -> None:
         self.settings, self.earlier_settings, self.changes_settings = settings, earlier, differ
 
-    def end_override(self) -> dict[str, str]:
+    def end_override(self) -> dict[str, str | None]:
         """Gives the settings to restore."""
         self.changes_settings = False
         return self.earlier_settings
@@ -94,6 +102,11 @@ class OpenSavepoints:
 
     def check_caller(self, joined: VirtualSession | None) -> None:
         """Refuse a call that would run with settings which are not meant for it."""
+        if any(one.ended_in is self for one in _inside.get()):
+            raise RuntimeError(
+                "this task was started inside a savepoint with its own settings or role, which "
+                "has ended, so the call would run without them; wait for the task inside that block"
+            )
         savepoint = self.innermost_with_settings()
         if savepoint is None:
             return
@@ -107,6 +120,13 @@ class OpenSavepoints:
                 "a Session(within=tx) with other settings or another role is in a transaction, "
                 "and this call would run with those; commit or close that session first"
             )
+        if joined is not None and savepoint.owner is None:
+            outer = self._stack[: self._stack.index(savepoint)]
+            if any(one.owner is joined and one.settings for one in outer):
+                raise trio.BusyResourceError(
+                    "this session has its own settings or role, but the call would run with "
+                    "those of a savepoint that was entered since; leave that savepoint first"
+                )
 
     def leave(self, block: OpenSavepoint) -> None:
         del self._stack[self._stack.index(block) :]

@@ -42,7 +42,7 @@ class Savepoint:
                     "set", None, _session.override_settings, settings, in_force
                 )
             except BaseException as error:
-                savepoint.close()
+                savepoint.close(self._open)
                 await self._undo(savepoint, error)
                 raise
             savepoint.override(settings, earlier, differ=differ)
@@ -51,7 +51,7 @@ class Savepoint:
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         state, savepoint = self._state, self._entered.pop()
-        savepoint.close()
+        savepoint.close(self._open)
         if error is not None:
             return await self._undo(savepoint, error)
         try:
