@@ -1,6 +1,7 @@
 """The rules of the layout that import-linter cannot check."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -116,3 +117,23 @@ def test_the_architecture_page_has_every_state():
     page = (ROOT.parent / "docs" / "architecture.md").read_text()
     for name in [*state.TRANSITIONS, *worker_states.TRANSITIONS]:
         assert f"| `{name}` |" in page
+
+
+def test_a_group_with_a_possessive_repeat_is_atomic():
+    """Write `(?>ab)*+`, and not `(?:ab)*+`. They mean the same, but for a bug in Python.
+
+    Before 3.11.5, the latter keeps what a failed last round has consumed. Debian 12 has 3.11.2.
+    """
+    repeats = []
+    for path in sorted(ROOT.rglob("*.py")):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            bare, opened = re.sub(r"\[[^\]]*\]", "x", re.sub(r"\\.", "x", line)), []
+            for opening, repeat in re.findall(r"(\((?:\?>)?)|\)((?:[*+?]|\{[^ +]+\})\+)?", bare):
+                if opening:
+                    opened.append(opening)
+                    continue
+                group = opened.pop() if opened else ""
+                if repeat:
+                    repeats.append((f"{path.name}:{number}", group))
+    assert len(repeats) > 10
+    assert not [place for place, group in repeats if group != "(?>"]

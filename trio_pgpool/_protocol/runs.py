@@ -62,10 +62,10 @@ def _message(kind: int, eighths: int) -> bytes:
 
 @functools.cache
 def _run(kind: int, eighths: int) -> re.Pattern[bytes]:
-    return re.compile(rb"(?:%b)*+" % _message(kind, eighths), re.DOTALL)
+    return re.compile(rb"(?>%b)*+" % _message(kind, eighths), re.DOTALL)
 
 
 @functools.cache
 def _executions(eighths: int, count: int) -> re.Pattern[bytes]:
     rows, tag = _message(_ROW, eighths), rb"C\0\0\0.[^\0]*+\0"
-    return re.compile(rb"(?:%b(?:%b)*+%b){%d}+" % (BIND_COMPLETE, rows, tag, count), re.DOTALL)
+    return re.compile(rb"(?>%b(?>%b)*+%b){%d}+" % (BIND_COMPLETE, rows, tag, count), re.DOTALL)

@@ -13,7 +13,7 @@ SET_SESSION = "SELECT WHERE pg_catalog.set_config($1, $2, false) IS NULL"
 # SET quotes each of its arguments for these, and so would take a whole list for one name.
 _LISTS = ("search_path", "temp_tablespaces", "local_preload_libraries", "session_preload_libraries")
 _SPACE = r" \t\n\r\f\v"
-_ITEM = rf'[{_SPACE}]*+(?:"((?:[^"]|"")*+)"|([^",{_SPACE}][^,{_SPACE}]*+))[{_SPACE}]*+'
+_ITEM = rf'[{_SPACE}]*+(?:"((?>[^"]|"")*+)"|([^",{_SPACE}][^,{_SPACE}]*+))[{_SPACE}]*+'
 
 
 def in_order(settings: dict[str, str]) -> Iterable[tuple[str, str]]:
@@ -44,7 +44,7 @@ def _split_list(name: str, value: str) -> list[str] | None:
     """The names in a list, as the server reads them; None if it would not."""
     if re.fullmatch(f"[{_SPACE}]*", value):
         return [""]  # SET cannot say "no name", and no schema has an empty one
-    if not re.fullmatch(f"{_ITEM}(?:,{_ITEM})*+", value):
+    if not re.fullmatch(f"{_ITEM}(?>,{_ITEM})*+", value):
         return None
     folds = not name.endswith("_libraries")
     return [

@@ -19,7 +19,7 @@ from .._sql import CUSTOM_NAME, CUSTOM_PREFIX, Effect, SqlTraits
 _LONGEST_SEARCHED = 64 * 1024
 _LONGEST_SETTING_NAME = 256
 _MOST_WORDS = 1000
-_WORD = re.compile(r"[^\W\d][\w$]*+(?:\.[^\W\d][\w$]*+)*+")
+_WORD = re.compile(r"[^\W\d][\w$]*+(?>\.[^\W\d][\w$]*+)*+")
 
 _WROTE = messages.command(
     "SELECT 'wrote', '', '' WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"

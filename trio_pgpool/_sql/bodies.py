@@ -42,8 +42,8 @@ _SIGNS = {
     Effect.LOCKS_SESSION: re.compile(r"\bpg_(?:try_)?advisory_lock"),
     Effect.UNLOCKS_SESSION: re.compile(r"\bpg_advisory_unlock"),
 }
-_NAME = r'("(?:[^"]|"")++"|\w++)'
-_SPACE = r"(?:\s|/\*[^*]{0,100}+\*/|--.{0,100}+\n)*+"  # with any short comments
+_NAME = r'("(?>[^"]|"")++"|\w++)'
+_SPACE = r"(?>\s|/\*[^*]{0,100}+\*/|--.{0,100}+\n)*+"  # with any short comments
 _COPIED_TYPE = re.compile(rf"{_NAME}{_SPACE}\.{_SPACE}{_NAME}{_SPACE}%{_SPACE}type$", re.IGNORECASE)
 _PERCENT_TYPE = re.compile(rf"%{_SPACE}type\b", re.IGNORECASE)
 _WORD = re.compile(r"\w+")

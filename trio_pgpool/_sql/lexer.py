@@ -16,10 +16,10 @@ def _letter_or(others: str) -> str:
 
 _LETTER = _letter_or("")
 # The repeats are possessive, or the matcher would keep state for each escape in a long literal.
-_PLAIN_STRING = r"'[^']*+(?:''[^']*+)*+'?"
+_PLAIN_STRING = r"'[^']*+(?>''[^']*+)*+'?"
 # Two literals with a line break between them are one, and the second keeps the first's escapes.
-_CONTINUATION = r"'[ \t\f\v]*(?:--[^\n\r]*)?[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*+'"
-_ESCAPE_STRING = rf"'[^'\\]*+(?:(?:\\.|''|{_CONTINUATION})[^'\\]*+)*+'?"
+_CONTINUATION = r"'[ \t\f\v]*(?:--[^\n\r]*)?[\n\r](?>[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*+'"
+_ESCAPE_STRING = rf"'[^'\\]*+(?>(?:\\.|''|{_CONTINUATION})[^'\\]*+)*+'?"
 _DOLLARS = rf"\$(?:{_LETTER}{_letter_or(digits)}*)?\$"
 _LONGEST_GAP = 200
 # A character that starts no token.
@@ -32,11 +32,11 @@ def _pattern(standard_strings: bool) -> re.Pattern[str]:
     string = _PLAIN_STRING if standard_strings else _ESCAPE_STRING
     return re.compile(
         rf"""
-        (?:{_GAP}){{0,{_LONGEST_GAP}}}+
+        (?>{_GAP}){{0,{_LONGEST_GAP}}}+
         (?: (?P<comment>--[^\n\r]*|/\*)
           | (?P<string>[eE]{_ESCAPE_STRING}|{string})
           | (?P<word>{_LETTER}{_letter_or(digits + "$")}*)
-          | (?P<name>"[^"]*+(?:""[^"]*+)*+"?)
+          | (?P<name>"[^"]*+(?>""[^"]*+)*+"?)
           | (?P<parameter>\$[0-9]+)
           | (?P<dollars>{_DOLLARS})
           | (?P<number>0[xXoObB][0-9a-fA-F_]+|\.?[0-9][0-9_.]*(?:[eE][+-]?[0-9]+)?)

@@ -8,19 +8,19 @@ COMPUTED = ""  # stands for a name that the text does not show
 
 CUSTOM_NAME = re.compile(r"[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
 # The start of a custom name that SQL completes, as in `'app.' || key` or `format('app.%I', key)`.
-CUSTOM_PREFIX = re.compile(r"(?<![\w$.])[^\W\d][\w$]*+(?:\.[\w$]++)*+\.(?=['%])")
+CUSTOM_PREFIX = re.compile(r"(?<![\w$.])[^\W\d][\w$]*+(?>\.[\w$]++)*+\.(?=['%])")
 _SET_CONFIG = re.compile(r'\bset_config"?\s*(?=\()')
 _LITERAL_NAME = re.compile(r"\(\s*e?'+([\w.$]+)'+\s*(?:::\s*\w+\s*)?,")
 # Where a command can start in a routine. Dynamic SQL is in strings.
 _SET = re.compile(
     r"""(?:^|[;'$]|\(\s*"|--[^\n]*+|\*/|\b(?:begin|then|else|loop))\s*(?:re)?set\s++
-    (?!(?:local|transaction|constraints)\b)(?:session\s+)?+
-    ("?\w[\w$"]*(?:\s*\.\s*[\w$"]+)*+(?!\.))?""",
+    (?!(?:local|transaction|constraints)\b)(?>session\s+)?+
+    ("?\w[\w$"]*(?>\s*\.\s*[\w$"]+)*+(?!\.))?""",
     re.VERBOSE,
 )
 # A column or a variable, in a call's first argument: a word that is no function, type or keyword.
 _VARIABLE = re.compile(r"(?<![\w$:])(?<!as )(?!as\b)[^\W\d]\w*+(?!\s*[(.']|\s*=>)")
-_FIRST_ARGUMENT = re.compile(r"\((?:[^(),]++|\((?:[^()]++|\([^()]*+\))*+\))*+")
+_FIRST_ARGUMENT = re.compile(r"\((?>[^(),]++|\((?>[^()]++|\([^()]*+\))*+\))*+")
 _STRING = re.compile(r"'[^']*+'")
 _UPDATES_SETTINGS = re.compile(r"\bupdate\s+(?:pg_catalog\s*\.\s*)?pg_settings\b")
 _LONGEST_CALL = 4096

@@ -14,7 +14,7 @@ from .scalars import quoted
 
 _MOST_DIMENSIONS = 6
 _ONE_RANGE = re.compile(
-    r"""\s*(?:empty|[\[(](?:"(?:[^"\\]|\\.)*+"|\\.|[^"\\\])])*+[\])])\s*""",
+    r"""\s*(?:empty|[\[(](?>"(?>[^"\\]|\\.)*+"|\\.|[^"\\\])])*+[\])])\s*""",
     re.IGNORECASE | re.DOTALL,
 )
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 _logger = logging.getLogger("trio_pgpool")
-_LINE = re.compile(r"((?:\\.|[^\\:])*+):" * 4 + r"((?:\\.?|[^\\:])*+)")
+_LINE = re.compile(r"((?>\\.|[^\\:])*+):" * 4 + r"((?>\\.?|[^\\:])*+)")
 
 
 def find_password(

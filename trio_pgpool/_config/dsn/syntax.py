@@ -11,7 +11,7 @@ _JDBC = re.compile(r"jdbc:(postgres(?:ql)?):(//)?", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:\[([^\[\]]+)\]|([^\[\]:]*))(?::([0-9]*))?")
 _PAIR = re.compile(
     r"""\s* (?P<name>[A-Za-z_][\w.-]*) \s* = (?P<gap>\s*+)
-        (?: '(?P<quoted>(?:\\.|[^\\'])*+)' | (?!')(?P<bare>(?:\\.|[^\\\s])*+) ) (?=\s|\Z)""",
+        (?: '(?P<quoted>(?>\\.|[^\\'])*+)' | (?!')(?P<bare>(?>\\.|[^\\\s])*+) ) (?=\s|\Z)""",
     re.ASCII | re.DOTALL | re.VERBOSE,
 )
 _URL_HELP = (
