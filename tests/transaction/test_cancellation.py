@@ -310,10 +310,9 @@ async def test_a_cancel_request_stays_open_after_its_connection_is_given_up(pg_p
         cancels.release()
 
 
-async def test_a_lost_commit_reply_is_unknown_once_read_only_was_switched_off(pool, proxy):
+async def test_a_lost_commit_reply_is_settled_once_read_only_was_switched_off(pool, proxy):
     proxy.lose_reply(COMMIT)
-    with pytest.raises(CommitUnknown):
-        await pool.execute(f"set transaction read write; {INSERT}", read_only=True)
+    await pool.execute(f"set transaction read write; {INSERT}", read_only=True)
     assert await stored(pool) == [1]
 
 

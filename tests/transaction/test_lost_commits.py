@@ -16,6 +16,7 @@ from trio_pgpool import (
     PoolTimeout,
     Statement,
     is_retryable,
+    open_listener,
     open_pool,
 )
 from trio_pgpool.testing import ServerError, open_fault_proxy, temporary_server
@@ -68,6 +69,10 @@ async def after_deallocate(tx):
     await tx.execute("insert into items values (1)")
 
 
+async def in_a_batch_that_ends_with_release(tx):
+    await tx.batch([Statement("savepoint a"), Statement(PUT, [1]), Statement("release a")])
+
+
 WRITES = {
     "statement": lambda tx: tx.execute(PUT, 1),
     "first row": lambda tx: tx.fetchval(PUT + " returning id", 1),
@@ -87,6 +92,7 @@ WRITES = {
             with_a_notice,
             after_deallocate,
             with_another_date_style,
+            in_a_batch_that_ends_with_release,
         )
     },
 }
@@ -108,6 +114,70 @@ async def test_each_kind_of_write_is_settled_both_ways(proxy, admin):
             assert await admin.fetch("delete from items returning id") == [(1,)], name
         assert pool.statistics().commits_settled == 2 * len(WRITES)
         assert proxy.peak_sessions == 1
+
+
+async def refused_in_a_savepoint(tx):
+    with pytest.raises(asyncpg.NotNullViolationError):
+        async with tx.savepoint():
+            await tx.execute(PUT, None)
+
+
+async def refused_in_a_savepoint_in_sql(tx):
+    await tx.execute("savepoint a")
+    with pytest.raises(asyncpg.NotNullViolationError):
+        await tx.execute(PUT, None)
+    await tx.execute("rollback to a")
+
+
+async def test_a_write_that_changes_no_row_is_settled_both_ways(proxy, admin):
+    async with open_pool(proxy.dsn, **QUICK) as pool:
+        for write in (
+            lambda tx: tx.execute("update items set note = '' where id = $1", 7),
+            lambda tx: tx.execute("select 1; delete from items"),
+            lambda tx: tx.fetch("with gone as (delete from items returning id) table gone"),
+            lambda tx: tx.executemany("insert into items select $1 where false", [(7,)] * 9),
+            lambda tx: tx.copy_records_to_table("items", records=[]),
+            refused_in_a_savepoint,
+            refused_in_a_savepoint_in_sql,
+        ):
+            await all_idle(pool)
+            with pytest.raises(ConnectionLost, match="rolled it back"):
+                async with commit_never_arrives(proxy), pool.transaction() as tx:
+                    await write(tx)
+            async with pool.transaction() as tx:
+                await write(tx)
+                proxy.lose_reply(COMMIT)
+        assert pool.statistics().commits_settled == 14
+
+
+async def test_a_trigger_that_notifies_for_no_row_does_so_once(pool, proxy, admin, direct_dsn):
+    await admin.execute("""
+        create function tell() returns trigger language plpgsql as $$ begin
+            perform pg_notify('news', current_setting('app.call')); return null; end $$;
+        create trigger tell after update on items execute function tell()""")
+    update = lambda tx: tx.execute("update items set note = $1", "")  # noqa: E731
+    async with open_listener(direct_dsn, "news") as listener:
+        async with commit_never_arrives(proxy):
+            await pool.run_transaction(update, settings={"app.call": "repeated"})
+        await all_idle(pool)
+        proxy.lose_reply(COMMIT)
+        await pool.run_transaction(update, settings={"app.call": "committed"})
+        await admin.execute("notify news, 'last'")
+        heard = [(await listener.receive()).payload for _ in range(3)]
+    assert heard == ["repeated", "committed", "last"]
+
+
+async def test_a_query_takes_no_id_for_the_question(pool):
+    async with pool.transaction() as tx:
+        await tx.execute("select pg_sleep(0); select from items for update")
+        await tx.fetch("with locked as (select 1 as delete from items for update) table locked")
+        assert await tx.fetchval("select pg_current_xact_id_if_assigned()") is None
+
+
+async def test_a_read_only_transaction_that_may_have_notified_is_not_repeated(pool, proxy):
+    proxy.lose_reply(COMMIT)
+    with pytest.raises(CommitUnknown, match="NOTIFY"):
+        await pool.execute("notify news", read_only=True)
 
 
 async def test_single_calls_batches_and_tickets_are_settled(pool, proxy):
@@ -443,6 +513,7 @@ async def test_a_standby_gives_no_verdict_and_runs_what_might_have_written(serve
     with server.standby() as standby:
         async with open_pool(standby.dsn, size=1) as pool:
             assert await pool.fetchval("select pg_sleep($1) is null", 0) is False
+            assert await pool.fetchval("with t (update) as (select 1) table t") == 1
         standby.sql("select pg_wal_replay_pause()")
         async with open_fault_proxy(server.dsn) as proxy:
             leave = lambda _: proxy.retarget(standby.host, standby.port)  # noqa: E731

@@ -14,7 +14,6 @@ from .._bulk import Destination, Upsert
 from .._config import BeginOptions
 from .._errors import ConnectError, describe, is_retryable
 from .._log import QuietLog
-from .._session import require_id
 from .._supervisor import Supervisor
 from .._transaction import TransactionState
 from .._values import BadRow, Row
@@ -90,8 +89,6 @@ class Writer:
                     async with state:
                         attempt.relative_deadline = patience
                         await self._send(state, rows, row_by_row=row_by_row)
-                        # Or a lost COMMIT of rows that were all ignored would stop the lanes.
-                        await state.run("describe", None, require_id)
                     self.setback = None
                     return True
                 self.setback = _no_answer(patience)

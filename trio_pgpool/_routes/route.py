@@ -48,6 +48,9 @@ _COMMIT_MATTERS = f"""SELECT WHERE {_HAS_WRITTEN}
 # in the WAL before its commit record, and the server's incarnation. Without an id there is no row,
 # so a standby, where the second function would fail, never calls it.
 _TRANSACTION_ID = f"SELECT pg_catalog.pg_current_xact_id_if_assigned(), {{}} WHERE {_HAS_WRITTEN}"
+# An INSERT or UPDATE that changes no row takes no id, yet a trigger or a rule may have notified. So
+# after one of those we have the server assign an id. Committing only that waits for no disk.
+_ASSIGNED_ID = "SELECT pg_catalog.pg_current_xact_id(), {} WHERE NOT pg_catalog.pg_is_in_recovery()"
 _IN_THE_WAL = """pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_postmaster_start_time(),
     pg_catalog.pg_last_wal_replay_lsn()"""
 
@@ -114,9 +117,9 @@ class Route:
         self._unlock_after_read = f"""{fails} WHEN {_HAS_WRITTEN} THEN '{WROTE}'
             WHEN {_HAS_SCHEMA} THEN '{NEW_SCHEMA}' END)::int IS NOT NULL"""
         in_the_wal = _IN_THE_WAL if login.has_wal_functions else "NULL, NULL, NULL"
-        transaction_id = self.on_primary(_TRANSACTION_ID.format(in_the_wal))
+        ids = [self.on_primary(sql.format(in_the_wal)) for sql in (_TRANSACTION_ID, _ASSIGNED_ID)]
         prepared = [
-            *(transaction_id, self.on_primary(_FENCE)),
+            *(*ids, self.on_primary(_FENCE)),
             *("BEGIN", SET_LOCAL, SET_SESSION, _REQUIRE_SCHEMA, _COMMIT_MATTERS),
             *(_START_GUARD, _END_GUARD, BEGIN_READ_COMMITTED, "COMMIT"),
             *self._reset_statements(self._unlock, self._unlock_after_read),
@@ -137,8 +140,9 @@ class Route:
         self._set_config_reply = self._command(SET_LOCAL, "", "").reply
         self.discard_plans = self._commands(self._adapted(["DISCARD PLANS"]))
         self.commit_matters = self._command(_COMMIT_MATTERS) + commands.SYNC_OPEN
-        self.id_question = _id_question(transaction_id, self._names.get(transaction_id, ""))
-        self.unprepared_id_question = _id_question(transaction_id, "")
+        # The second of each assigns an id if there is none.
+        self.id_questions = [_id_question(sql, self._names.get(sql, "")) for sql in ids]
+        self.unprepared_id_questions = [_id_question(sql, "") for sql in ids]
         self.start_guard = self._command(_START_GUARD)
         # In a portal of its own, since the guarded statement is waiting in the unnamed one.
         self.end_guard = commands.command(

@@ -20,6 +20,5 @@ from .transaction_id import (
     finish_writing,
     flight_of_writes,
     question_alone,
-    require_id,
     take_id,
 )

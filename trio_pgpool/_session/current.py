@@ -22,6 +22,7 @@ class CurrentTransaction:
     leftovers: Leftovers | None = None
     savepoint_commands: tuple[tuple[str, str], ...] = ()  # in the SQL of the current call
     id_row = b""  # the server's row with the transaction's id, once it has given one
+    writes_rows = False  # its SQL is meant to, so it is given an id even if no row changes
     _statements_in_call = 1
     _state_commands = 0  # how many statements of a single call have done nothing but set state
     _closes = NO_COMMANDS  # the deferred commands that outlast a savepoint's rollback
@@ -46,7 +47,14 @@ class CurrentTransaction:
 
     @property
     def needs_id(self) -> bool:
-        return not (self.id_row or self.options.read_only)
+        return not (self.id_row or self.is_read_only)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.options.read_only and not self.access_changed
+
+    def note_write(self) -> None:
+        self.writes_rows = True
 
     def note_id(self, row: bytes) -> None:
         self.id_row = row
@@ -79,6 +87,7 @@ class CurrentTransaction:
             self.reshaped = Effect.RESHAPES in self.effects
             self.copied_columns = self.copied_columns.union(traits.copied_columns)
         self.access_changed |= traits.changes_access
+        self.writes_rows |= traits.writes_rows
         if not traits.names.isdisjoint(("alter", "drop")):
             # No look sees a type that is rolled back, though a routine may have copied it since.
             self.outdates_session |= not copied_tables.isdisjoint(traits.names)

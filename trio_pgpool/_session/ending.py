@@ -14,14 +14,20 @@ from .._transport import was_cancelled
 from .fence import fence_error
 from .script import undo_savepoint
 from .session import Session
-from .transaction_id import TransactionId, UnansweredCommit, unknown_outcome
+from .transaction_id import (
+    TransactionId,
+    UnansweredCommit,
+    question_after_undo,
+    take_id,
+    unknown_outcome,
+)
 
 _UNKNOWN_OUTCOME = (asyncpg.PostgresConnectionError, asyncpg.StatementCompletionUnknownError)
 _TRIES = 3
 _COMMITTED = messages.command_complete("COMMIT")
 _WITHOUT_ID = (
-    "there is no transaction id to ask about, as when no row has changed, but NOTIFY and foreign "
-    "tables need none"
+    "there is no transaction id to ask about, as after a query that changed no row, but NOTIFY and "
+    "foreign tables need none"
 )
 
 
@@ -72,7 +78,9 @@ async def commit(session: Session, grace: float) -> UnansweredCommit | None:
             current.leftovers.refuse_useless_lock()
         return None
     if is_in_doubt(session, flight):
-        if current.options.read_only and not current.access_changed:
+        # Except on a standby, even a read-only transaction may notify.
+        may_notify = session.writes and session.reported.get("in_hot_standby") != "on"
+        if current.is_read_only and not may_notify:
             raise session.error()
         why = "the server itself is unsure" if flight.status else _WITHOUT_ID
         raise unknown_outcome("COMMIT", session.error(), why)
@@ -186,7 +194,11 @@ async def recover(session: Session) -> None:
 async def _roll_back_to(session: Session, savepoint: str) -> None:
     """If this fails the transaction stays failed, which the next request reports."""
     for _ in range(_TRIES):  # again, if a cancel request that a proxy forwarded late hits it
-        flight = session.send("prepare", undo_savepoint(savepoint))
+        questions = question_after_undo(session)
+        flight = session.send("prepare", undo_savepoint(savepoint), *questions)
+        for question in questions:  # `settle` would cancel it
+            await question.wait()
+            take_id(session, question)
         await session.stream.settle()
         if not was_cancelled(flight):
             return

@@ -204,6 +204,8 @@ class Execution:
         self._steps.append(step)
         if not statement.is_pure:
             self._only_reads = False
+            if statement.traits.writes_rows:
+                current.note_write()
         elif statement.has_records:
             self._has_records = True
         return len(request)
@@ -255,8 +257,11 @@ class Execution:
         before = session.take_preamble()
         if self._checks is not None:  # as for a statement that is new here, and may evict another
             before = statements.take_closes({bound[0].name for bound in self._bound}) + before
-        # A command that takes no snapshot, such as LOCK, is always the first of its flight.
-        may_write = not self._only_reads and self._bound[-1][0].traits.takes_snapshot
+        # The question for an id would take the snapshot, so it must not follow a lone LOCK or SET.
+        may_write = not self._only_reads and (
+            self._bound[-1][0].traits.takes_snapshot
+            or any(bound[0].traits.takes_snapshot for bound in self._bound)
+        )
         if may_write:
             flight = flight_of_writes(session, before, self._join(self._requests), self._steps)
         else:

@@ -4,7 +4,13 @@ from .._protocol import NO_COMMANDS, Commands, Flight, Step, commands, messages
 from .admission import admit, refuse_parameters
 from .session import Session
 from .state import Event
-from .transaction_id import finish_writing, flight_of_writes, question_alone, take_id
+from .transaction_id import (
+    finish_writing,
+    flight_of_writes,
+    question_after_undo,
+    question_alone,
+    take_id,
+)
 
 PARSED_AND_BOUND = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
 
@@ -29,6 +35,8 @@ async def run_script(session: Session, sql: str) -> str:
         preamble, request = NO_COMMANDS, messages.query(sql)
     flight = Flight(request, preamble, interruptible=True).configure(keeps_rows=False)
     questions = question_alone(session) if may_write else []
+    if traits.rolls_back_to_savepoint and not may_write:
+        questions = question_after_undo(session)
     return await finish_writing(session, session.send(event, flight, *questions), sql, questions)
 
 

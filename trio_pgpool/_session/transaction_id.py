@@ -13,7 +13,6 @@ from .._protocol import NO_COMMANDS, Commands, Data, Flight, Step, commands, mes
 from .session import Session
 
 _SECONDS_TO_2000 = 946_684_800  # from which PostgreSQL counts a timestamp's microseconds
-_ASSIGN_ID = "SELECT pg_catalog.pg_current_xact_id()"
 
 
 class TransactionId(NamedTuple):
@@ -69,7 +68,8 @@ def flight_of_writes(
     current, route = session.current, session.route
     if current.needs_id:
         # SQL with lasting effects may have dropped our prepared statements, as DEALLOCATE ALL does.
-        question, step = route.unprepared_id_question if current.effects else route.id_question
+        questions = route.unprepared_id_questions if current.effects else route.id_questions
+        question, step = questions[current.writes_rows]
         request, steps = request + question, [*steps, step]
     request = before.request + request + messages.SYNC
     return Flight(request, before, steps, commands.SYNC_OPEN.reply, interruptible=True)
@@ -85,13 +85,9 @@ def take_id(session: Session, flight: Flight) -> None:
         session.current.note_id(rows[0])
 
 
-async def require_id(session: Session) -> None:
-    """Have the server assign an id if the writes so far have changed no row, in a round trip."""
-    if session.current.needs_id:
-        request = messages.command(session.route.on_primary(_ASSIGN_ID))
-        step = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
-        flight = flight_of_writes(session, session.take_preamble(), request, [step])
-        take_id(session, await session.ask("prepare", flight))
+def question_after_undo(session: Session) -> list[Flight]:
+    """To send behind a ROLLBACK TO, since a write that fails skips its own. One or none."""
+    return question_alone(session) if session.current.writes_rows else []
 
 
 async def finish_writing(

@@ -88,6 +88,7 @@ class SqlTraits:
     cacheable: bool = True  # its description may be remembered
     keeps_plan: bool = True
     is_read: bool = False  # one query, with no clause that writes or locks rows
+    writes_rows: bool = False  # has an INSERT, UPDATE, DELETE, MERGE or COPY FROM of its own
     is_atomic: bool = False  # one statement that cannot commit a part of its work
     # It has a parameter in ON CONFLICT's target, which only a plan for one value can match to
     # an index. After five runs of one parsed statement, the server tries a plan for any value.
@@ -275,6 +276,10 @@ def _note_word(words: list[str], kind: str, depth: int, traits: SqlTraits) -> No
         traits.keeps_plan = False  # 'now' would stay the moment of the first use
     elif kind == "parameter":
         traits.has_parameters |= command in _READS or command in _WRITES or command == "call"
+    elif word in _WRITES:
+        traits.writes_rows |= len(words) == 1 or (command == "with" and words[-2] in ("(", ")"))
+    elif word == "from":
+        traits.writes_rows |= command == "copy" and not depth
     elif word == "into":
         if command in _READS and words[-2] not in _WRITES:
             traits.effects |= Effect.RESHAPES  # it makes a table
