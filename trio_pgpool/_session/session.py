@@ -371,6 +371,11 @@ class Session(Listener):
         return self._catalog.look_at - monotonic()
 
     @property
+    def database_identity(self) -> str:
+        """As the last look found it. It changes when a pooler leads to another server."""
+        return self._catalog.identity
+
+    @property
     def must_check_types(self) -> bool:
         """Before it serves after a lull or DDL, since only a new session mends a stale %TYPE."""
         is_due = monotonic() >= self._catalog.copied_types.checked_until

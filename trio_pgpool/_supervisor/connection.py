@@ -141,11 +141,10 @@ class Connection:
     async def look_at_catalog(self, *, only_types: bool = False) -> None:
         assert self._member is not None
         session = self._member.login.session
-        catalog = session.statements.catalog
-        identity = catalog.identity
+        identity = session.database_identity
         with _pinging(session, math.inf):  # a look has a time limit of its own
             await look_at_catalog(session, self._limits.grace, only_types=only_types)
-        if catalog.identity != identity and session.state == "clean":
+        if session.database_identity != identity and session.state == "clean":
             await self.ping()  # to learn which server a pooler now leads to
 
     async def check_types(self) -> None:
