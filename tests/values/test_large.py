@@ -91,6 +91,32 @@ async def test_other_tasks_run_while_a_large_array_is_encoded(pool):
     assert len(turns_seen) > 3
 
 
+async def test_an_array_is_large_also_if_its_first_element_is_not(dsn):
+    turns, turns_seen = 0, set()
+
+    class Documents:
+        loads = staticmethod(json.loads)
+
+        @staticmethod
+        def dumps(value):
+            turns_seen.add(turns)
+            return json.dumps(value)
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await trio.lowlevel.checkpoint()
+
+    values = [None] + ["x" * 10_000] * 100
+    async with trio_pgpool.open_pool(dsn, size=1, json=Documents) as pool:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(count_turns)
+            assert await pool.fetchval("select $1::jsonb[]", values) == values
+            nursery.cancel_scope.cancel()
+    assert len(turns_seen) > 3
+
+
 async def test_rows_of_any_lengths_are_told_apart(pool):
     """Their bytes read like the messages around them."""
     noise = b"D\0\0\0\x0bC\0\0\0\x0dSELECT 1\x002\0\0\0\4d\0\0\0\5Z\0\0\0\5I" * 20

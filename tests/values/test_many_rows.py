@@ -1,6 +1,7 @@
 """Many rows are encoded a column at a time. That must store what one row at a time stores."""
 
 import json
+from collections import Counter
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -206,3 +207,59 @@ async def test_a_small_copy_is_not_stored_by_its_column_s_former_type(
     await admin.execute("drop table moved")
     with pytest.raises(asyncpg.UndefinedTableError):
         await pool.copy_records_to_table("moved", records=[(value,)], columns=["n"])
+
+
+@pytest.mark.parametrize("way", ["list", "iterator", "lanes"])
+async def test_large_rows_of_a_copy_are_not_encoded_in_one_step(dsn, way):
+    held = [0]
+
+    class Documents:
+        loads = staticmethod(json.loads)
+
+        @staticmethod
+        def dumps(value):
+            held[-1] += 1
+            return json.dumps(value)
+
+    async def count_turns():
+        while True:
+            held.append(0)
+            await trio.lowlevel.checkpoint()
+
+    rows = [("x" * 100_000,)] * 20
+    async with trio_pgpool.open_pool(dsn, size=1, json=Documents) as pool:
+        await pool.execute("create table pages (page jsonb)")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(count_turns)
+            if way == "lanes":
+                async with trio_pgpool.open_lanes(dsn, "pages", ["page"], json=Documents) as lanes:
+                    await lanes.send_many(rows)
+            else:
+                records = rows if way == "list" else iter(rows)
+                await pool.copy_records_to_table("pages", records=records)
+            nursery.cancel_scope.cancel()
+        assert await pool.fetch("select * from pages") == rows
+    assert max(held) <= 2  # Trio varies the order of its tasks
+
+
+async def test_many_busy_senders_do_not_each_get_a_turn_before_other_tasks_run(pool, dsn):
+    await pool.execute("create table numbers (n int)")
+    sent = Counter()
+
+    async def keep_sending(number):
+        while True:
+            await lanes.send((number,))
+            sent[number] += 1
+
+    async with (
+        trio_pgpool.open_lanes(dsn, "numbers", ["n"], batch_rows=10**6, max_delay=60) as lanes,
+        trio.open_nursery() as nursery,
+    ):
+        for number in range(30):
+            nursery.start_soon(keep_sending, number)
+        for _ in range(6):
+            sent.clear()
+            await trio.lowlevel.checkpoint()
+            # Trio may run each of them twice meanwhile, since it varies their order.
+            assert sum(count > 2 for count in sent.values()) <= 2
+        nursery.cancel_scope.cancel()

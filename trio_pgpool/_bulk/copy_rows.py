@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeAlias
+from operator import length_hint
+from typing import Any, TypeAlias
 
 import asyncpg
 
@@ -35,6 +36,15 @@ _BYTES_AT_ONCE = 64 * 1024
 _MOST_ENCODERS = 32  # that a session remembers
 
 
+def _first_count(rows: Sequence[Any]) -> int:
+    """How many rows to encode in the first step: only one, unless they are seen to be short."""
+    try:
+        size = sum(map(length_hint, itertools.chain.from_iterable(rows[:_FIRST_ROWS])))
+    except Exception:  # encoding them will say what is wrong
+        return 1
+    return _FIRST_ROWS if size <= _BYTES_AT_ONCE else 1
+
+
 class Destination:
     """Columns of a table, and the COPY that fills them. Without names, all that can be written."""
 
@@ -52,9 +62,10 @@ class Destination:
             if oid in custom or BUILT_IN_NAMES.get(oid) not in _IMMUTABLE_TYPES
         ]
 
-    async def write(self, session: Session, make_take: MakeTake, count: int | None) -> str:
-        """`count` is the number of rows, if they are all at hand."""
-        is_small = count is not None and count <= _FIRST_ROWS
+    async def write(self, session: Session, make_take: MakeTake, rows: Sequence[Any] | None) -> str:
+        """`rows` are those that will be taken, if they are all at hand."""
+        first = 1 if rows is None else _first_count(rows)
+        is_small = rows is not None and len(rows) <= first == _FIRST_ROWS
         if is_small and (tag := await self._write_as_before(session, make_take)):
             return tag
         encoder = CopyEncoder(session.codec, await self.describe(session))
@@ -72,7 +83,7 @@ class Destination:
             self._remember(session, encoder)
             return tag
         reply = await copy.start(session, "start copy", self._sql(encoder))
-        return await self._send(session, encoder, reply, take)
+        return await self._send(session, encoder, reply, take, first)
 
     async def _write_as_before(self, session: Session, make_take: MakeTake) -> str | None:
         """For a few rows, by the last COPY's encoder. None if the columns must be described first.
@@ -131,7 +142,7 @@ class Destination:
             done += len(some)
             return data, len(some)
 
-        tag = await self._send(session, encoder, reply, take)
+        tag = await self._send(session, encoder, reply, take, _first_count(rows))
         codec.row_encoders[self] = encoder
         return tag
 
@@ -163,10 +174,12 @@ class Destination:
         target = f"{self.table} ({names})" if names else self.table
         return f"COPY {target} FROM STDIN (FORMAT {form}){self._condition}"
 
-    async def _send(self, session: Session, encoder: CopyEncoder, reply: Flight, take: Take) -> str:
-        """Encodes while the COPY starts. If this raises, `recover` ends the COPY."""
+    async def _send(
+        self, session: Session, encoder: CopyEncoder, reply: Flight, take: Take, count: int
+    ) -> str:
+        """Encodes `count` rows while the COPY starts. If this raises, `recover` ends the COPY."""
         stream, sql = session.stream, self._sql(encoder)
-        unsent, count, copied = encoder.header, _FIRST_ROWS, 0
+        unsent, copied = encoder.header, 0
 
         async def started() -> None:
             if not reply.walked.streamed:
@@ -194,7 +207,7 @@ class Destination:
                     if not reply.settled:
                         copy.send_data(session, unsent)
                     unsent = b""
-                count = max(1, min(_MOST_ROWS, count * _BYTES_AT_ONCE // size))
+                count = max(1, min(_MOST_ROWS, count * _FIRST_ROWS, count * _BYTES_AT_ONCE // size))
                 await stream.drain()
         try:
             copied += await finish(unsent)

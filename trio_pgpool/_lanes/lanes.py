@@ -183,8 +183,11 @@ class Lanes:
             await checkpoint_if_cancelled()
             if lane.accept_if_free(row):
                 return
+        last_turn = self._turn_ends
         await self._send({lane: [row]})
-        self._turn_ends = monotonic() + _TURN_SECONDS
+        # Of the senders that have waited together, one gets a turn. Or the turns would add up.
+        if self._turn_ends == last_turn:
+            self._turn_ends = monotonic() + _TURN_SECONDS
 
     @enable_ki_protection
     async def send_many(self, rows: Iterable[Sequence[Any]], *, key: Key | None = None) -> None:

@@ -102,8 +102,8 @@ class CopyMethods:
         check_no_timeout(timeout)
         into = destination(table_name, schema_name, columns, _condition(where))
         take = functools.partial(row_taker, records)
-        count = len(records) if type(records) is list or type(records) is tuple else None
-        return await self._state.run("copy_records_to_table", None, into.write, take, count)
+        at_hand = records if type(records) is list or type(records) is tuple else None
+        return await self._state.run("copy_records_to_table", None, into.write, take, at_hand)
 
 
 def destination(

@@ -17,6 +17,7 @@ from .plain import is_collection, items_of
 LARGE = 256 * 1024  # bytes
 BYTES_PER_ELEMENT = 12  # at least, since an element takes longer to encode than its bytes would
 
+_SAMPLED = 8  # of a list's elements
 _TEXT_PREFIXES = {"text": b"", "varchar": b"", "bpchar": b"", "json": b"", "jsonb": b"\1"}
 _OUTER_LENGTH = slice(12, 16)  # in an array's header, behind its dimensions, flags and type
 _read_length = struct.Struct("!i").unpack_from
@@ -45,13 +46,14 @@ def is_large(value: Any) -> bool:
 
 
 def _size(value: Any, depth: int = 0) -> int:
-    """Roughly, in bytes. The elements of a list are taken to be like its first."""
+    """Roughly, in bytes. The elements of a list are taken to be like a few of them."""
     if isinstance(value, str | bytes | bytearray | memoryview):
         return len(value)
-    first = 0
+    each = 0
     if type(value) in (list, tuple) and value and depth < 6:  # a list may hold itself
-        first = _size(value[0], depth + 1)
-    return length_hint(value) * max(BYTES_PER_ELEMENT, first)
+        sample = value[:: len(value) // _SAMPLED + 1]
+        each = max(_size(value[0], depth + 1), sum(map(length_hint, sample)) // len(sample))
+    return length_hint(value) * max(BYTES_PER_ELEMENT, each)
 
 
 def split(
