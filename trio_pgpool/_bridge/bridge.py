@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import socket
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -53,6 +55,7 @@ class Bridge(trio.abc.Instrument):
         self._messages: deque[tuple[Call, Callable[[], object]]] = deque()
         self._is_awake = False  # or about to be, so Trio will see a message that is posted now
         self._has_own_run = False
+        self._wakeup: tuple[socket.socket, socket.socket] | None = None
         self._news: list[Call] = []
         self._news_due = inf
         self._idle_tasks: dict[Task, None] = {}
@@ -115,13 +118,19 @@ class Bridge(trio.abc.Instrument):
                 raise
 
     def _wake(self, token: TrioToken) -> None:
+        # Trio's own way takes a lock, which Ctrl-C can leave locked from Python 3.14. So a run of
+        # our own, whose callers include the main thread, is woken through a socket.
+        if self._wakeup is not None:
+            with contextlib.suppress(OSError):  # it is full, or the run has ended
+                self._wakeup[1].send(b"!")
+            return
         try:
             token.run_sync_soon(self._woken)
         except trio.RunFinishedError:
             self.end()
 
     def _woken(self) -> None:
-        self._is_awake = self._has_own_run
+        self._is_awake = False
         self._deliver()
 
     def end(self) -> None:
@@ -132,6 +141,8 @@ class Bridge(trio.abc.Instrument):
     def end_own_run(self) -> None:
         """Only a crash of Trio itself leaves calls running. Their callers must not hang."""
         self.end()
+        for sock in self._wakeup or ():
+            sock.close()
         for call in self._running:
             call.finish(CommitUnknown("the pool's thread has crashed in the middle of this call"))
 
@@ -165,6 +176,14 @@ class Bridge(trio.abc.Instrument):
     # while it is awake it takes their messages unasked.
 
     def own_the_run(self) -> None:
+        async def listen() -> None:
+            while True:
+                await trio.lowlevel.wait_readable(receiving)
+                receiving.recv(4096)
+
+        receiving, sending = self._wakeup = socket.socketpair()
+        sending.setblocking(False)
+        spawn_system_task(listen, name="trio_pgpool wake-ups")
         self._has_own_run = True
         trio.lowlevel.add_instrument(self)
         self.connect(get_ident(), trio.lowlevel.current_trio_token())
