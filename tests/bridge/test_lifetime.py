@@ -79,6 +79,7 @@ trio.run(main)
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="trio-asyncio cannot be imported there")
 def test_an_asyncio_library_under_trio_asyncio_shares_it_too(pg_dsn, monkeypatch):
     assert run_program(UNDER_TRIO_ASYNCIO, pg_dsn, monkeypatch) == ["1", "True", "5"]
 
