@@ -262,6 +262,19 @@ async def test_a_savepoints_rollback_reaches_every_node_of_pgpool(nodes, eager):
             assert await tx.fetchrow(read) == ("a", nodes[1].port)
 
 
+async def test_a_scripts_settings_and_savepoints_reach_every_node_of_pgpool(nodes, eager):
+    read = "select current_setting('app.tenant'), inet_server_port()"
+    async with open_pool(eager.dsn, size=1) as pool:
+        async with pool.transaction(settings={"app.tenant": "a"}, replica=True) as tx:
+            await tx.execute("select 1; set local app.tenant = 'b'")
+            assert await tx.fetchrow(read) == ("b", nodes[1].port)
+            await tx.execute("savepoint mine")
+            with pytest.raises(asyncpg.UndefinedObjectError):
+                await tx.execute("set local nonsense = 1")
+            assert await tx.execute("rollback to mine; release mine") == "RELEASE"
+            assert await tx.fetchrow(read) == ("b", nodes[1].port)
+
+
 async def test_the_reset_reaches_every_node_of_pgpool(nodes, eager):
     def locks():
         count = "select count(*) from pg_locks where locktype = 'advisory'"

@@ -189,6 +189,8 @@ _STAY_ON_PRIMARY = commands.command("SET LOCAL client_encoding TO 'UTF8'")
 class Pgpool(PgpoolRaw):
     """It sends a SELECT to any one of its servers, and a SET or DISCARD ALL to all of them."""
 
+    splits_scripts = True
+
     def begin(self, options: BeginOptions, *, before_snapshot: bool) -> Commands:
         return super().begin(options, before_snapshot=before_snapshot) + self.resume(options)
 
@@ -196,18 +198,6 @@ class Pgpool(PgpoolRaw):
         """In each flight, since Pgpool-II forgets it at a savepoint's rollback."""
         may_balance = options.replica and options.begin == "BEGIN READ ONLY"
         return NO_COMMANDS if may_balance and options.after is None else _STAY_ON_PRIMARY
-
-    def rehearse_settings(self, settings: dict[str, str]) -> Commands:
-        """When a SET fails inside a savepoint, Pgpool-II loses track of its servers' replies.
-
-        So the settings are first tried on the primary alone, in a block that undoes them.
-        """
-        tries = "".join(
-            f"PERFORM pg_catalog.set_config({quote_text(name)}, {quote_text(value)}, true); "
-            for name, value in settings.items()
-        )
-        undo = "RAISE SQLSTATE 'TP000'; EXCEPTION WHEN SQLSTATE 'TP000' THEN NULL;"
-        return commands.command(f"DO {quote_text(f'BEGIN {tries}{undo} END')}")
 
     def _with_settings(
         self, first: Commands, settings: dict[str, str], *, is_local: bool

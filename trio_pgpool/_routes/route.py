@@ -109,6 +109,8 @@ class Route:
     may_reuse_session = False
     # A statement may be bound inside a savepoint, and executed after that is released.
     guards_statements = True
+    # It sends a script to only one of its servers, so some must go a statement at a time.
+    splits_scripts = False
 
     def __init__(self, login: LoginState) -> None:
         self.login = login
@@ -183,10 +185,6 @@ class Route:
 
     def resume(self, options: BeginOptions) -> Commands:
         """What goes in front of each later flight of a transaction."""
-        return NO_COMMANDS
-
-    def rehearse_settings(self, settings: dict[str, str]) -> Commands:
-        """For a flight of its own before `change_settings`, if that must not be the one to fail."""
         return NO_COMMANDS
 
     def change_settings(self, settings: dict[str, str]) -> Commands:

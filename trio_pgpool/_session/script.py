@@ -1,7 +1,7 @@
 """SQL that has no arguments and whose rows nobody reads: scripts, and savepoints."""
 
 from .._protocol import NO_COMMANDS, Commands, Flight, Step, commands, messages
-from .admission import admit, refuse_parameters
+from .admission import admit, refuse_parameters, traits_of
 from .session import Session
 from .state import Event
 from .transaction_id import (
@@ -17,6 +17,20 @@ PARSED_AND_BOUND = Step(messages.PARSE_COMPLETE + messages.BIND_COMPLETE)
 
 async def run_script(session: Session, sql: str) -> str:
     """Gives the last tag."""
+    if session.route.splits_scripts and not session.current.is_single_call:
+        # Its settings and savepoints must reach each server that may run a later statement.
+        traits = await traits_of(session, sql)
+        is_refused = traits.ending or traits.streams or traits.has_parameters
+        if (traits.savepoints or traits.changes_setting) and not is_refused:
+            start = 0
+            for end in traits.ends[:-1]:
+                await _run_whole(session, sql[start:end])
+                start = end
+            sql = sql[start:]
+    return await _run_whole(session, sql)
+
+
+async def _run_whole(session: Session, sql: str) -> str:
     traits = await admit(session, sql)
     refuse_parameters(traits)
     preamble = session.take_preamble(before_snapshot=traits.before_snapshot)
