@@ -201,7 +201,7 @@ async def test_the_tightest_limit_gives_the_connections_left(
 
 
 async def test_bypassrls_is_reported(login):
-    assert "BYPASSED: auditor has BYPASSRLS\n" in await check(login("auditor", "bypassrls"))
+    assert "BYPASSED: backup has BYPASSRLS\n" in await check(login("backup", "bypassrls"))
 
 
 async def test_owned_tables_are_named_unless_forced(server, login):

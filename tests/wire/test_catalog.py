@@ -206,7 +206,8 @@ async def test_locks_and_listeners_ask_the_catalog_nothing(logged_server):
         log = logged_server.log_path.read_text()
     assert "pg_try_advisory_lock" in log
     assert "pg_proc" not in log
-    assert "pg_database" not in log
+    assert "pg_depend" not in log
+    assert "to_regproc" not in log  # the probe for changed routines
 
 
 async def test_a_standby_reads_in_one_trip_and_notices_a_new_label(trusting):

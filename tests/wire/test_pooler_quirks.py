@@ -124,6 +124,22 @@ async def test_the_transaction_stays_open_while_a_cancel_request_may_be_under_wa
         assert trio.current_time() - started >= 0.2
 
 
+@pytest.mark.parametrize("commits", [False, True])
+async def test_a_session_that_a_cancel_request_may_yet_hit_is_not_freed(pg_dsn, admin, commits):
+    """The pooler may have chosen the request's backend already, and be slow to signal it."""
+    async with behind(pg_dsn, "drops_cancels") as (proxy, pool):
+        with contextlib.suppress(LookupError):
+            async with pool.transaction() as tx:
+                pid = await tx.fetchval("insert into items values (1) returning pg_backend_pid()")
+                async with cancelled_too_late(proxy, b"values (2)"), tx.savepoint():
+                    await tx.execute("insert into items values (2)")
+                if not commits:
+                    raise LookupError
+        assert await stored(pool) == [1] * commits
+        # The imitation, like most poolers, ends a session that its client leaves in a transaction.
+        await until(lambda: admin.fetchval(f"select count(*) = 0 {OTHERS} and pid = $1", pid))
+
+
 @pytest.mark.parametrize("quirk", ["late_cancels", "drops_cancels"])
 async def test_a_timeout_around_a_savepoint_keeps_the_transaction(pg_dsn, quirk):
     async with behind(pg_dsn, quirk) as (proxy, pool):

@@ -15,5 +15,6 @@ from .route import (
     WROTE,
     LoginState,
     Route,
+    keeping_session,
     news_in,
 )

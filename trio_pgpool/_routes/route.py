@@ -300,7 +300,8 @@ class Route:
         """What to send before logging out in the middle of a transaction."""
         if not self.may_reuse_session:
             return b""
-        return (self.ending("ROLLBACK", full=True) + self.reset("", True, full=True)).request
+        reset = keeping_session(self.reset("", True, full=True))
+        return (self.ending("ROLLBACK", full=True) + reset).request
 
     # SQL outside a transaction block.
 
@@ -340,6 +341,17 @@ def _id_question(sql: str, name: str) -> tuple[bytes, OwnStep]:
     parse = NO_COMMANDS if name else commands.parse(sql)
     request = parse.request + messages.bind_for_binary_rows(name)
     return request, OwnStep(parse.reply + messages.BIND_COMPLETE)
+
+
+def keeping_session(reset: Commands) -> Commands:
+    """The same reset, but it leaves an empty transaction open, for us to log out in.
+
+    So a pooler does not lend the session to a client whom a late cancel request of ours could hit.
+    Most poolers end such a session. One that only rolls it back at least finds it reset.
+    """
+    idle = commands.SYNC_IDLE
+    request, reply = reset.request.removesuffix(idle.request), reset.reply.removesuffix(idle.reply)
+    return Commands(request, reply, reset.count) + commands.command("BEGIN") + commands.SYNC_OPEN
 
 
 def schema_to_watch(name: str) -> str:

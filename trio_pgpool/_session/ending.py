@@ -9,6 +9,7 @@ import trio
 
 from .._errors import TransactionAborted, describe
 from .._protocol import UNKNOWN_REPLY, Commands, Flight, messages
+from .._routes import keeping_session
 from .._sql import Effect
 from .._transport import was_cancelled
 from .fence import fence_error
@@ -130,6 +131,8 @@ def _end(session: Session, verb: str) -> tuple[Flight, ...]:
         reset = route.reset(statements.watched_schema, True, full=True)
     else:
         reset = route.usual_reset(statements.watched_schema, statements.reset_discards_plans)
+    if session.has_stray_cancel:
+        reset = keeping_session(reset)
     ending = route.ending(verb, full=full)
     before, after = leftover_questions(session, committed=committed)
     if after:
@@ -205,14 +208,22 @@ async def _roll_back_to(session: Session, savepoint: str) -> None:
 
 
 async def clean_up(session: Session) -> None:
-    """Roll back unless the transaction has ended, and see the reset through."""
+    """Roll back unless the transaction has ended, and see the reset through.
+
+    A session with a stray cancel request is left in an empty transaction, and must be replaced.
+    """
     session.current.take_savepoint_to_undo()
     await recover(session)
     for _ in range(_TRIES):  # again, if a cancel request hits the reset or it finds a new routine
-        if session.state == "clean":
+        if _is_reset(session):
             return
         _end(session, "ROLLBACK")
         await session.stream.settle()
-    if session.state != "clean":
+    if not _is_reset(session):
         session.abort("the session could not be reset")
         raise session.error()
+
+
+def _is_reset(session: Session) -> bool:
+    is_kept = session.state == "open" and session.has_ended and session.has_stray_cancel
+    return is_kept or session.state == "clean"

@@ -11,7 +11,7 @@ request causes shows that it has landed, so we count both. A request that is lef
 We then leave the session idle for a moment, in its transaction: the server ignores a request that
 comes meanwhile, and a pooler cannot lend the session to another client. That makes a hit unlikely,
 but proves nothing. So the transaction may go on, and risks an error that it would otherwise get for
-certain. The connection is replaced before the next one.
+certain. When it has ended, we log out without ever letting the pooler see the session idle.
 """
 
 import math
