@@ -77,7 +77,8 @@ async def recipes(pool, dsn):
 
 
 async def test_the_job_queue_runs_each_job_once_despite_failures(pg_dsn):
-    failing, finished = {"3": "select 1 / 0", "5": KILL_OWN_SESSION}, trio.Semaphore(0)
+    failing = {"3": "select 1 / 0", "5": KILL_OWN_SESSION, "7": "insert into late values (1), (1)"}
+    finished = trio.Semaphore(0)
 
     async def handle(tx, payload):
         await tx.execute("insert into orders (item) values ($1)", payload)
@@ -86,6 +87,7 @@ async def test_the_job_queue_runs_each_job_once_despite_failures(pg_dsn):
 
     async with trio_pgpool.open_pool(pg_dsn, size=3) as pool:
         recipe = await recipes(pool, pg_dsn)
+        await pool.execute("create table late (n int unique deferrable initially deferred)")
         async with trio.open_nursery() as workers:
             for _ in range(2):
                 workers.start_soon(recipe.work, pool, pg_dsn, handle)
