@@ -247,7 +247,8 @@ class Transaction(CopyMethods):
         Args:
             settings: As for :meth:`Pool.transaction`. They apply inside the block, on top of the
                 transaction's, and the earlier values apply again after it. Meanwhile, a call from
-                a task outside the block raises :exc:`trio.BusyResourceError`.
+                a task outside the block raises :exc:`trio.BusyResourceError`. Afterwards, a call
+                from a task that was started in the block raises :exc:`RuntimeError`.
             role: Likewise.
         """
         return Savepoint(self._state, settings, role)
