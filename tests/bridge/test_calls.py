@@ -9,6 +9,7 @@ import asyncpg
 import pytest
 import trio
 
+import trio_pgpool.asyncio
 from trio_pgpool import (
     ConnectError,
     ConnectionLost,
@@ -47,6 +48,27 @@ async def test_a_tenant_sees_its_own_rows_and_nothing_carries_over(api, dsn):
     async with api.module.open_pool(dsn, size=2, role="member") as pool:
         for job in [api.start(visit, tenant) for tenant in "ababab"]:
             await api.result(job)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda pool, **options: pool.fetchval(SECRETS, **options),
+        lambda pool, **options: pool.run_transaction(lambda tx: tx.fetchval(SECRETS), **options),
+    ],
+    ids=["call", "function"],
+)
+def test_tasks_that_reuse_one_dict_of_settings_keep_their_tenants(read, pg_dsn):
+    async def visit(pool, tenant):
+        settings["app.tenant"] = tenant
+        return await read(pool, settings=settings)
+
+    async def main():
+        async with trio_pgpool.asyncio.open_pool(pg_dsn, size=1, role="member") as pool:
+            return await asyncio.gather(*(visit(pool, tenant) for tenant in "abab"))
+
+    settings = {}
+    assert asyncio.run(main()) == ["of a", "of b", "of a", "of b"]
 
 
 @through_both

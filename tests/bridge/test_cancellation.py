@@ -84,7 +84,8 @@ async def test_a_cancelled_waiter_leaves_the_queue(api, way, portal, pg_dsn, ids
             await api.until(lambda: is_over)
 
     async with api.module.open_pool(pg_dsn, size=1) as pool:
-        is_over, holder = False, api.start(hold)
+        is_over = False  # before a thread can read it
+        holder = api.start(hold)
         await api.until(lambda: pool.statistics().busy)
         moment = at(portal, until, lambda: is_over or pool.statistics().tasks_waiting)
         assert await way(lambda **options: in_a_block(pool, 1, **options), moment)

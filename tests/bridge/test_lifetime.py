@@ -1,9 +1,11 @@
 """Attaching to a Trio program's pool, closing, and forking."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import trio
@@ -98,6 +100,74 @@ async def test_closing_leaves_no_thread_task_or_session(api, pg_dsn, portal, adm
     assert {thread.name for thread in set(threading.enumerate()) - before} <= {"outsider"}
     assert not isinstance(api, Asyncio) or asyncio.all_tasks() == {asyncio.current_task()}
     await api.until(lambda: not portal.call(admin.fetchval, f"select count(*) {OTHERS}"))
+
+
+ABANDONING = """
+import contextlib, gc, os, trio_pgpool.sync
+
+def write(pool):
+    with pool.transaction() as tx, tx.savepoint():
+        try:
+            yield tx.execute("insert into items values (1)")
+        finally:
+            with contextlib.suppress(RuntimeError):
+                tx.execute("select")
+
+def abandon(generator):
+    next(generator)
+    cycle = [generator]
+    cycle.append(cycle)
+
+def never_close():
+    with trio_pgpool.sync.open_pool(os.environ["DATABASE_URL"], size=2) as pool:
+        abandon(write(pool))
+        pool.fetch("select 1 as one", into=lambda one: gc.collect())  # in Trio's thread
+        print(pool.execute("insert into items values (1)"))
+        pool.execute("delete from items")
+        yield from write(pool)
+
+gc.disable()
+abandon(never_close())  # until Python shuts down
+"""
+
+
+def test_a_block_in_an_abandoned_generator_ends_wherever_it_is_collected(pg_dsn, monkeypatch, ids):
+    assert run_program(ABANDONING, pg_dsn, monkeypatch) == ["INSERT 0 1"]
+    assert ids() == []
+
+
+def test_asyncio_run_closes_the_blocks_of_abandoned_generators(pg_dsn, ids, caplog):
+    async def write(number):
+        async with trio_pgpool.asyncio.open_pool(pg_dsn, size=1) as pool:
+            async with pool.transaction(timeout=60) as tx:
+                yield await tx.execute("insert into items values ($1)", number)
+
+    async def main():
+        for generator in generators:
+            await anext(generator)
+
+    # asyncio closes them in no fixed order, so one would prove little.
+    before, generators = set(threading.enumerate()), [*map(write, range(5))]
+    asyncio.run(main())
+    assert (set(threading.enumerate()) - before, caplog.records, ids()) == (set(), [], [])
+
+
+def test_a_block_can_be_left_in_a_later_event_loop(pg_dsn, ids):
+    opened, block = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
+    pool = asyncio.run(opened.enter_async_context(trio_pgpool.asyncio.open_pool(pg_dsn, size=1)))
+    tx = asyncio.run(block.enter_async_context(pool.transaction()))
+    asyncio.run(tx.execute("insert into items values (1)"))
+    asyncio.run(block.aclose())
+    assert ids() == [1]
+
+    with pytest.raises(TimeoutError):  # its deadline passes while there is no loop to tell
+        asyncio.run(block.enter_async_context(pool.transaction(timeout=0.2)))
+        while pool.statistics().busy:
+            time.sleep(0.002)
+        asyncio.run(block.aclose())
+    asyncio.run(opened.aclose())
+    with pytest.raises(PoolClosed):
+        asyncio.run(pool.fetch("select"))
 
 
 CRASHING = """

@@ -66,6 +66,7 @@ async def test_a_second_transaction_inside_the_first_is_a_deadlock(api, pg_dsn):
 
     async with api.module.open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool:
         async with pool.transaction():
+            assert len(pool.holders()) == 1  # a call that blocks must not make it another caller
             with pytest.raises(PoolDeadlock):
                 await pool.fetchval("select 1")
             await api.result(api.start(other_caller))

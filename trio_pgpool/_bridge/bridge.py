@@ -6,10 +6,9 @@ import contextlib
 import itertools
 import os
 import socket
-import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextvars import Context, ContextVar
+from contextvars import Context
 from math import inf
 from operator import attrgetter
 from threading import get_ident
@@ -29,17 +28,11 @@ from trio.lowlevel import (
 )
 
 from .._errors import CommitUnknown
-from .call import Call, Caller, Function
+from .call import Call, Function
 
 _LONGEST_DELAY = 0.001  # seconds for which a busy Trio keeps news from its callers
 _MOST_IDLE_TASKS = 100
 _NO_CONTEXT = Context()
-
-# The current task or thread, and the object that stands for it in each Trio thread. A thread pool
-# that gives each job a new context, as FastAPI's does, thus makes each job a caller of its own.
-_callers: ContextVar[tuple[weakref.ref[Any], dict[int, Caller]] | None] = ContextVar(
-    "trio_pgpool callers", default=None
-)
 
 
 class Bridge(trio.abc.Instrument):
@@ -226,11 +219,3 @@ class Bridge(trio.abc.Instrument):
                 if is_wanted and not scope.cancel_called:
                     task.context, self._idle_tasks[task] = _NO_CONTEXT, None
                     call = await wait_task_rescheduled(withdraw)
-
-    def caller(self, owner: object, kind: Callable[[Any], Caller]) -> Caller:
-        known = _callers.get()
-        if known is None or known[0]() is not owner:
-            _callers.set(known := (weakref.ref(owner), {}))
-        if (caller := known[1].get(self.thread)) is None:
-            caller = known[1][self.thread] = kind(owner)
-        return caller

@@ -13,12 +13,12 @@ from __future__ import annotations
 import socket
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from math import inf
 from threading import Thread
 from time import monotonic
 from types import FrameType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import outcome
 import trio
@@ -42,6 +42,22 @@ class Caller:
     """An asyncio task or a thread, as the holder of connections. See `_supervisor/caller.py`."""
 
     custom_sleep_data: Any = None
+    # The current task or thread, and the object that stands for it in each Trio thread. A thread
+    # pool that gives each job a new context, as FastAPI's does, thus makes each job a caller of its
+    # own. Each subclass has its own variable, since a task may also make a call that blocks.
+    _known: ClassVar[ContextVar[tuple[weakref.ref[Any], dict[int, Caller]]]]
+
+    def __init_subclass__(cls) -> None:
+        cls._known = ContextVar("trio_pgpool callers")
+
+    @classmethod
+    def of(cls, owner: Any, name: str, trio_thread: int) -> Caller:
+        known = cls._known.get(None)
+        if known is None or known[0]() is not owner:
+            cls._known.set(known := (weakref.ref(owner), {}))
+        if (caller := known[1].get(trio_thread)) is None:
+            caller = known[1][trio_thread] = cls(owner, name)
+        return caller
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner = weakref.ref(owner)
@@ -56,6 +72,8 @@ class Carrier(Protocol):
 
     @property
     def is_inherited(self) -> bool: ...
+    @property
+    def is_here(self) -> bool: ...
     def post(self, call: Call, message: Callable[[], object]) -> None: ...
     def wake_trio(self) -> None: ...
     def start_task(self, call: Call) -> None: ...

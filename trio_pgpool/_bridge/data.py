@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._steps import ITEMS_PER_STEP
@@ -29,6 +29,7 @@ _READ_SIZE = 256 * 1024
 def with_caller_data(
     name: str, method: Callable[..., Awaitable[Any]], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Function:
+    copy_settings(options)
     if name.startswith("copy_"):
         return lambda call: method(*args, **_for_copy(call, options))
     if name in _ITERABLES:
@@ -38,6 +39,12 @@ def with_caller_data(
         elif position < len(args):
             args = (*args[:position], _read_now(args[position]), *args[position + 1 :])
     return lambda _: method(*args, **options)
+
+
+def copy_settings(options: dict[str, Any]) -> None:
+    """Trio reads them later, by when another task may have put its own tenant in the same dict."""
+    if isinstance(settings := options.get("settings"), Mapping):
+        options["settings"] = {name: _kept(value) for name, value in settings.items()}
 
 
 def _read_now(items: Any) -> Any:

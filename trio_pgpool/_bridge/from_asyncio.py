@@ -9,9 +9,8 @@ next `await`, unless whoever cancelled it has withdrawn that by then.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from math import inf
 from types import FrameType
 from typing import Any
@@ -58,9 +57,6 @@ class AsyncioBridge(Bridge):
 
 
 class _Task(Caller):
-    def __init__(self, task: asyncio.Task[Any]) -> None:
-        super().__init__(task, task.get_name())
-
     def iter_await_frames(self) -> Iterator[tuple[FrameType, int]]:
         task = self._owner()
         coroutine = task and task.get_coro()
@@ -90,7 +86,7 @@ class AsyncioCall(Call):
     def __init__(self, bridge: Bridge, function: Function, deadline: float) -> None:
         task = _current_task()
         self.loop = task.get_loop()
-        super().__init__(bridge, function, deadline, bridge.caller(task, _Task))
+        super().__init__(bridge, function, deadline, _Task.of(task, task.get_name(), bridge.thread))
 
     def wake_callers(self, calls: list[AsyncioCall]) -> None:
         def wake() -> None:
@@ -112,13 +108,13 @@ class AsyncioCall(Call):
         self._has_news = True
         if self._future is not None and not self._future.done():
             self._future.set_result(None)
-        if self._guard is not None and self.is_withdrawn:
-            guard, self._guard = self._guard, None
-            guard.reschedule(self.loop.time())
+        if self.is_withdrawn and self._guard is not None and self._guard.when() is None:
+            self._guard.reschedule(self.loop.time())
 
     async def wait(self, send: Callable[[], object]) -> tuple[Any] | None:
         """Send something to the call. Gives its next question, or None once it is done."""
         task = _current_task()
+        self.loop = task.get_loop()  # a block may be left in a later `asyncio.run`
         requests = task.cancelling() + 1
         if task in _to_cancel_again:  # that comes first, so that nothing more is committed
             try:
@@ -128,7 +124,7 @@ class AsyncioCall(Call):
         if self._cancellation is None:
             send()
         while True:
-            if not self._has_news:
+            if not (self._has_news or self.is_done):
                 self._future = self.loop.create_future()
                 try:
                     await self._future
@@ -151,33 +147,40 @@ class AsyncioCall(Call):
             self._requests = int(max(1, min(requests, _current_task().cancelling())))
             self.cancel()
 
-    @contextlib.asynccontextmanager
-    async def guarding(self) -> AsyncIterator[None]:
-        """Cancels the caller's code, as a timeout does, if the call stops waiting for it."""
+    # These two are no async generator, which `asyncio.run` would close before the block is left.
+
+    async def start_guard(self) -> None:
+        """From now on, cancel the caller's code if the call stops waiting for it."""
+        self._guard = await asyncio.timeout(None).__aenter__()
+
+    async def end_guard(self, error: BaseException | None) -> BaseException | None:
+        """Gives the error that the caller's code has raised, unless the guard was its cause."""
+        guard, self._guard = self._guard, None
         try:
-            async with asyncio.timeout(None) as self._guard:
-                guard = self._guard
-                yield
-        except TimeoutError as error:
-            if not (guard.expired() and isinstance(error.__context__, asyncio.CancelledError)):
-                raise
-        finally:
-            self._guard = None
+            if guard is not None:
+                await guard.__aexit__(None if error is None else type(error), error, None)
+        except TimeoutError:
+            return None  # the call's own error will say why
+        return error
 
     async def respond(self, function: Callable[[], Any]) -> Callable[[], object]:
         """Run the caller's code that the call has asked for. Gives what sends the answer."""
         answer: outcome.Outcome[Any] = outcome.Value(None)
+        await self.start_guard()
         try:
-            async with self.guarding():
-                value = function()
-                answer = outcome.Value(await value if inspect.isawaitable(value) else value)
-        except asyncio.CancelledError as cancellation:
-            self.cancelled(cancellation)
+            value = function()
+            answer = outcome.Value(await value if inspect.isawaitable(value) else value)
         except GeneratorExit:
             self.cancel()
             raise
         except BaseException as error:
-            answer = outcome.Error(error)
+            if await self.end_guard(error) is not None:
+                if isinstance(error, asyncio.CancelledError):
+                    self.cancelled(error)
+                else:
+                    answer = outcome.Error(error)
+        finally:
+            await self.end_guard(None)
         return lambda: self.answer(answer)
 
     def conclude(self, leaving_with: BaseException | None = None) -> Any:
@@ -208,7 +211,6 @@ def _cancel_again(task: asyncio.Task[Any], requests: int, message: tuple[Any, ..
 
 class AsyncioBlock:
     _call: AsyncioCall | None = None
-    _guard: contextlib.AbstractAsyncContextManager[object] | None = None
 
     def __init__(self, prepare: Callable[[], Any], *, sets_context: bool) -> None:
         self._prepare = prepare
@@ -223,15 +225,13 @@ class AsyncioBlock:
         if self._sets_context:
             call.set_context()
         elif call.has_thread or call.deadline != inf:  # nothing else ends before its body
-            self._guard = call.guarding()
-            await self._guard.__aenter__()
+            await call.start_guard()
         return question[0]
 
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         call = self._call
         assert call is not None
-        if self._guard is not None and await self._guard.__aexit__(kind, error, traceback):
-            error = None  # the call has cancelled the body, and its own error will say why
+        error = await call.end_guard(error)
         if call.bridge.is_inherited:
             if error is None and not call.has_thread:
                 raise inherited_by_fork()

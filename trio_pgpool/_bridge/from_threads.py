@@ -26,7 +26,7 @@ import outcome
 
 from .._fork import inherited_by_fork
 from .bridge import Bridge
-from .call import Call, Caller, Function
+from .call import Call, Caller, Carrier, Function
 
 _SECONDS_POSTPONED = 0.1  # enough for the caller to take note of its commit
 
@@ -45,9 +45,6 @@ class ThreadBridge(Bridge):
 
 
 class _Thread(Caller):
-    def __init__(self, thread: threading.Thread) -> None:
-        super().__init__(thread, thread.name)
-
     def iter_await_frames(self) -> Iterator[tuple[FrameType, int]]:
         thread = self._owner()
         frame = sys._current_frames().get(thread.ident) if thread else None
@@ -59,14 +56,11 @@ class ThreadCall(Call):
     interrupt: BaseException | None = None
 
     def __init__(self, bridge: Bridge, function: Function, deadline: float) -> None:
+        if (refusal := _why_not_wait(bridge)) is not None:
+            raise RuntimeError(refusal)
         self._news: SimpleQueue[None] = SimpleQueue()
-        caller = bridge.caller(threading.current_thread(), _Thread)
-        super().__init__(bridge, function, deadline, caller)
-        if bridge.is_here:
-            raise RuntimeError(
-                "trio_pgpool.sync would block the thread that runs the pool; call it from another "
-                "thread, as with trio.to_thread.run_sync"
-            )
+        thread = threading.current_thread()
+        super().__init__(bridge, function, deadline, _Thread.of(thread, thread.name, bridge.thread))
 
     def wake_callers(self, calls: list[ThreadCall]) -> None:
         for call in calls:
@@ -85,7 +79,7 @@ class ThreadCall(Call):
     def abandon(self) -> None:
         """For Ctrl-C between two waits, when the call cannot be committing."""
         self.cancel()
-        while not (self.is_done or self.bridge.is_inherited):
+        while not (self.is_done or self.bridge.is_inherited or _why_not_wait(self.bridge)):
             self._news.get()
 
     def _respond(self, function: Callable[[], Any]) -> None:
@@ -140,6 +134,18 @@ class ThreadCall(Call):
         if self.error is not None and not (self.was_cancelled and leaving_with is not None):
             raise self.take_error()
         return None
+
+
+def _why_not_wait(bridge: Carrier) -> str | None:
+    """The garbage collector can run the caller's code where Trio would never answer it."""
+    if sys.is_finalizing():
+        return "Python is shutting down, and has stopped the thread that runs the pool"
+    if bridge.is_here:
+        return (
+            "trio_pgpool.sync would block the thread that runs the pool; call it from another "
+            "thread, as with trio.to_thread.run_sync"
+        )
+    return None
 
 
 def _can_postpone(call: Call) -> bool:
@@ -213,10 +219,15 @@ class ThreadBlock:
         call = self._call
         assert call is not None
         try:
-            if not call.bridge.is_inherited:
+            if call.bridge.is_inherited:
+                if error is None and not call.has_thread:
+                    raise inherited_by_fork()
+            elif (refusal := _why_not_wait(call.bridge)) is None:
                 call.wait(lambda: call.answer(outcome.Value(error)), error)
-            elif error is None and not call.has_thread:
-                raise inherited_by_fork()
+            elif error is None:
+                raise RuntimeError(refusal)
+            else:  # as when an abandoned generator is closed
+                call.cancel()
         except BaseException:
             call.abandon()
             raise

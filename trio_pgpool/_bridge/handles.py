@@ -27,7 +27,7 @@ from .._supervisor import Holder, PoolStatistics
 from .._transaction import Cursor, Transaction
 from .bridge import Bridge
 from .call import Call
-from .data import with_caller_data
+from .data import copy_settings, with_caller_data
 from .from_threads import ThreadCall
 
 if TYPE_CHECKING:
@@ -215,6 +215,7 @@ class PoolHandle(Handle, of=Pool):
             attempt = functools.partial(self._lend, call, lambda tx: fn(tx, *args))
             return self._target.run_transaction(attempt, **options)
 
+        copy_settings(options)
         if not self._bridge.is_async and inspect.iscoroutinefunction(fn):
             raise TypeError("fn must not be async here; for asyncio, use trio_pgpool.asyncio")
         return self._bridge.run(run, self._deadline_for(timeout))
