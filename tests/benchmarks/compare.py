@@ -40,7 +40,7 @@ def _open_contenders(stage, key, route, port, names, seconds, against=None):
         yield take_turn
         if route != "pgbouncer":  # whose sessions are shared
             for label in labels.values():
-                stage.check_sessions(label)
+                stage.check_sessions(label, FEWER_TASKS.get(route, CONNECTIONS))
     if key == "write":
         hits = [answer is not None for _, answer in WORKLOADS[key].cases()]
         seen = sum(sum(itertools.islice(itertools.cycle(hits), n)) for n in counts.values())

@@ -45,10 +45,14 @@ class Stage:
         url = self.server.url(user="app", password=self._password, port=port)
         return f"{url}?{urlencode(query)}"
 
-    def check_sessions(self, name):
-        """Take the server's word for how many connections a contender has."""
+    def check_sessions(self, name, tasks=CONNECTIONS):
+        """Take the server's word for how many connections a contender has.
+
+        psqlpy opens a connection only when a task needs it, so with few tasks it has fewer.
+        """
         count = f"select count(*) from pg_stat_activity where application_name = '{name}'"
-        expect(f"{name}: sessions", int(self.sql(count)), CONNECTIONS)
+        if not tasks <= (sessions := int(self.sql(count))) <= CONNECTIONS:
+            expect(f"{name}: sessions", sessions, CONNECTIONS)
 
     @contextlib.contextmanager
     def open_route(self, route, notes):

@@ -67,7 +67,8 @@ async def test_a_token_is_not_served_by_a_standby_that_lacks_it(
         before = await pool.position()
         proxy.retarget(standby.host, standby.port)
         for token in (before, await pool.position()):
-            with pytest.raises(PoolTimeout, match="after="):
+            # The time may also run out while the pool logs in again, to follow the switch.
+            with pytest.raises(PoolTimeout, match=r"after=|has not answered yet"):
                 await read(pool, number, after=token)
 
 

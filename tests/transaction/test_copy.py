@@ -176,8 +176,12 @@ async def test_a_slow_output_holds_the_server_back_and_can_be_cancelled(pool, pr
         calls.append(len(data))
         await trio.sleep_forever()
 
+    async def both_are_stuck():
+        await until(lambda: calls)
+        await waiting_for(admin, "ClientWrite")
+
     endless = "select generate_series(1, 1e12), repeat('x', 1000)"
-    async with cancelled_at(waiting_for, admin, "ClientWrite"), pool.transaction() as tx:
+    async with cancelled_at(both_are_stuck), pool.transaction() as tx:
         await tx.copy_from_query(endless, output=stuck)
     assert len(calls) == 1
     assert (await stored(pool), proxy.logins) == ([], 1)

@@ -33,7 +33,7 @@ from . import _dbapi
 from ._copy import AsyncpgMethods
 from ._cursor import Cursor, StreamingCursor
 from ._options import merged, settings_named_by
-from ._script import Control, control_of, first_words, statements_of
+from ._script import Control, control_of, first_words, is_one_query, statements_of
 from ._waiter import Waiter
 
 T = TypeVar("T")
@@ -72,9 +72,13 @@ class DriverConnection(AsyncpgMethods):
         self.waiter = waiter
         self.virtual = virtual
         self.options: dict[str, Any] = {}
-        self._pool = waiter.pool._for_session(virtual)
         # The transaction's block, and then each savepoint's, by SQLAlchemy's name for it.
         self._blocks: list[tuple[str | None, Block]] = []
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        """Made at first use, since a connection that only `continued` is called on needs none."""
+        return self.waiter.pool._for_session(self.virtual)
 
     def continued(self) -> DriverConnection:
         """A connection in the same virtual session, with no transaction."""
@@ -196,6 +200,8 @@ class DriverConnection(AsyncpgMethods):
 
     async def run_script(self, sql: str, args: Sequence[Any]) -> Result:
         """Gives the last statement's result."""
+        if is_one_query(sql):  # as nearly all that SQLAlchemy itself writes
+            return (await self.run([Statement(sql, args)]))[0]
         statements = await run_steps(statements_of(sql, args))
         if self._in_listener or self._within is not None or len(self._blocks) > 1:
             # The transaction is not this SQL's to end, so the pool will refuse a COMMIT.

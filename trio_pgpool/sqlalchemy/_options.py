@@ -13,6 +13,7 @@ from .._config import BeginOptions, check_settings
 
 # As an execution option, `timeout` is the user's own: the pool takes only None for it.
 NAMES = frozenset(TransactionOptions.__annotations__) - {"timeout"}
+_NO_OPTIONS = BeginOptions({})
 
 
 def options_in(execution_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def checked(options: Mapping[str, Any], within: Transaction | None = None) -> di
             raise TypeError(f"{', '.join(refused)}: with within=, give it to that transaction")
     if not options:
         return {}
-    settings = BeginOptions({}).with_options(options).settings
+    settings = _NO_OPTIONS.with_options(options).settings.copy()
     # A role among the settings must win over an earlier `role=`, so it becomes one.
     given = {**options, "role": settings.pop("role", None), "settings": settings or None}
     return {name: value for name, value in given.items() if value is not None}

@@ -24,6 +24,11 @@ _CONTROLS: dict[tuple[str, ...], Control] = {
 _ENDINGS = {"commit": "commit", "end": "commit", "rollback": "rollback", "abort": "rollback"}
 
 
+def is_one_query(sql: str) -> bool:
+    """Is it plain to see, without lexing, that this is no script and ends no transaction?"""
+    return sql.startswith(("SELECT ", "INSERT ", "UPDATE ", "DELETE ")) and ";" not in sql
+
+
 def statements_of(sql: str, args: Sequence[Any]) -> Steps[list[Statement]]:
     """Each has those of the script's arguments that it uses."""
     parts = yield from split_script(sql)

@@ -47,20 +47,25 @@ class Session(AsyncSession):
         within: Transaction | None = None,
         **options: Any,
     ) -> None:
-        ours = {n: options.pop(n) for n in TransactionOptions.__annotations__ if n in options}
+        ours = {
+            name: options.pop(name) for name in TransactionOptions.__optional_keys__ & {*options}
+        }
         ours = checked(ours, within)
         if execution_options := options.get("execution_options"):  # from SQLAlchemy 2.1
             ours = merged(checked(options_in(execution_options), within), ours)
             options["execution_options"] = {
                 name: value for name, value in execution_options.items() if name not in NAMES
             }
-        with making_our_session():
+        token = making_our_session.set(True)
+        try:
             super().__init__(bind, **options)
-        binder = _Binder(self.sync_session, ours, within)
-        if isinstance(bind, AsyncEngine):
-            view = binder.with_options(bind.sync_engine)
-            if view is not bind.sync_engine:
-                self.bind = Engine(view)  # so it keeps the tenant too
+            binder = _Binder(self.sync_session, ours, within)
+            if isinstance(bind, AsyncEngine):
+                engine = bind.sync_engine
+                if (view := binder.with_options(engine)) is not engine:
+                    self.bind = Engine(view)  # so it keeps the tenant too
+        finally:
+            making_our_session.reset(token)
         self._is_ready = True
 
     async def __aexit__(self, type_: object, value: object, traceback: object) -> None:
