@@ -133,7 +133,7 @@ class Transfer:
         async with self._pool.transaction(settings=self._settings) as tx:
             await self._step_by_step(tx)
             self.scope.relative_deadline = self._rng.uniform(0, 0.02)
-            # Behind a proxy that does not confirm cancels, the pool waits 50 ms before it sends one.
+            # The pool waits 50 ms before it sends a cancel request that a proxy will not confirm.
             await tx.execute("select pg_sleep($1)", self._rng.choice([0.015, 0.065, 0.08]))
 
     STYLES = (
