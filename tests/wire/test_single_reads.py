@@ -87,6 +87,20 @@ async def test_a_read_that_has_just_begun_to_write(
         assert pool.statistics().logins == 1
 
 
+@pytest.mark.parametrize("arguments", [list, iter])
+async def test_new_sql_that_calls_a_function_which_has_just_begun_to_write(
+    trusting, proxy, other, arguments
+):
+    """An iterator is used up by the first try, so its call cannot be made again."""
+    await other(FUNCTIONS.partition("create operator")[0] + PURE)
+    async with open_pool(proxy.dsn, size=1) as pool:
+        await pool.fetchval("select f(0)")
+        await all_idle(pool)
+        await other(WRITING)
+        assert await pool.fetchmany("select f($1)", arguments([(7,), (8,)])) == [(7,), (8,)]
+        assert await stored(pool) == [7, 8]
+
+
 @pytest.mark.parametrize(
     ("sql", "more"),
     [

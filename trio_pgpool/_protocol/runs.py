@@ -20,14 +20,15 @@ _FEWEST_BYTES = 1024  # that are worth a pattern
 
 def end_of_run(data: bytes, position: int, kind: int) -> int:
     """Where the whole messages of this kind that start here end."""
-    size, has_like_lengths = len(data), True
+    size = len(data)
+    has_like_lengths = size - position > _FEWEST_BYTES
     try:
         while True:
             found, length = _header(data, position)
             if found != kind or not 0 < length < size - position:
                 return position
             position += 1 + length
-            if has_like_lengths and length < 256 and size - position > _FEWEST_BYTES:
+            if has_like_lengths and length < 256:
                 start, position = position, _end(_run(kind, length // 8), data, position)
                 has_like_lengths = position - start > 4 * length
     except struct.error:
