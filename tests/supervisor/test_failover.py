@@ -8,23 +8,12 @@ import trio
 
 from trio_pgpool import ConnectError, ConnectionLost, PoolDeadlock, Server, open_pool
 from trio_pgpool._config.dsn import replace_dsn
-from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer, temporary_server
+from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import all_idle, held, meanwhile, until
 
 PORT = "select inet_server_port()"
 in_thread = trio.to_thread.run_sync
-
-
-def start_pair():
-    with temporary_server() as primary:
-        primary.sql("create table items (id int)")
-        with primary.standby() as standby:
-            yield primary, standby
-
-
-shared_pair = pytest.fixture(start_pair, scope="module")
-own_pair = pytest.fixture(start_pair)
 
 
 def listing(*servers):

@@ -10,17 +10,8 @@ from trio_pgpool._prepared import catalog
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import all_idle
-from .test_failover import PORT, start_pair
+from .test_failover import PORT
 from .test_replicas import catch_up, insert, paused, read
-
-pair = pytest.fixture(start_pair, scope="module")
-
-
-@pytest.fixture(scope="module")
-def forked():
-    for primary, copy in start_pair():
-        copy.promote()
-        yield primary, copy
 
 
 @contextlib.asynccontextmanager
@@ -58,9 +49,9 @@ async def test_a_token_from_the_new_primary_is_served_there(
 
 
 async def test_a_token_is_not_served_by_a_standby_that_lacks_it(
-    needs_pgbouncer, pair, steady_catalog
+    needs_pgbouncer, shared_pair, steady_catalog
 ):
-    primary, standby = pair
+    primary, standby = shared_pair
     await catch_up(primary, standby)
     async with switchable(primary, wait_timeout=0.3) as (pool, proxy), paused(standby):
         number = await insert(pool)

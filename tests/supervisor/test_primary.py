@@ -19,10 +19,9 @@ from trio_pgpool._config.dsn import replace_dsn
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer, temporary_server
 
 from ..support import all_idle, stored, until
-from .test_failover import PORT, all_at, in_thread, listing, start_pair, write
+from .test_failover import PORT, all_at, in_thread, listing, write
 
 QUICK = {"reconnect_delay": (0.02, 0.05)}
-pair = pytest.fixture(start_pair, scope="module")
 
 
 @pytest.fixture(scope="module")
@@ -124,15 +123,15 @@ async def test_a_read_only_role_reads_and_later_writes(pg_dsn, admin, role):
         await until(lambda: writes(pool))  # which only a new session can
 
 
-async def test_a_standby_alone_reads(pair):
-    async with open_pool(pair[1].dsn, size=1) as pool:
-        assert await pool.fetchval(PORT) == pair[1].port
+async def test_a_standby_alone_reads(shared_pair):
+    async with open_pool(shared_pair[1].dsn, size=1) as pool:
+        assert await pool.fetchval(PORT) == shared_pair[1].port
         with pytest.raises(ServerReadOnly):
             await pool.run_transaction(write)
 
 
-async def test_a_standby_reads_while_the_primary_is_away(pair):
-    primary, standby = pair
+async def test_a_standby_reads_while_the_primary_is_away(shared_pair):
+    primary, standby = shared_pair
     async with open_fault_proxy(primary.dsn) as proxy:
         dsn = replace_dsn(listing(primary, standby), port=f"{proxy.port},{standby.port}")
         async with open_pool(dsn, size=2, grace=0.5, **QUICK) as pool:

@@ -15,13 +15,10 @@ from trio_pgpool.sqlalchemy import Session, create_engine
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import all_idle, cancelled_at, held, until
-from .test_failover import PORT, in_thread, listing, start_pair
+from .test_failover import PORT, in_thread, listing
 
 SEES = "select inet_server_port(), exists (select from items where id = $1)"
 numbers = itertools.count(1000)
-
-pair = pytest.fixture(start_pair, scope="module")
-own_pair = pytest.fixture(start_pair)
 
 
 async def catch_up(primary, standby):
@@ -55,18 +52,18 @@ async def is_served_by(pool, server, **options):
 
 
 @pytest.fixture
-async def both(pair):
-    await catch_up(*pair)
-    return pair
+async def both(shared_pair):
+    await catch_up(*shared_pair)
+    return shared_pair
 
 
 @pytest.fixture
-def replica_dsn(request, route, pair):
+def replica_dsn(request, route, shared_pair):
     if route == "direct":
-        yield pair[1].dsn
+        yield shared_pair[1].dsn
     else:
         request.getfixturevalue("needs_pgbouncer")
-        with temporary_pgbouncer(pair[1]) as bouncer:
+        with temporary_pgbouncer(shared_pair[1]) as bouncer:
             yield bouncer.dsn
 
 

@@ -26,20 +26,10 @@ from trio_pgpool._supervisor import failover, worker
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
 from ..support import all_idle, meanwhile, until
-from .test_failover import PORT, all_at, in_thread, start_pair, write
+from .test_failover import PORT, all_at, in_thread, write
 
 PATIENT = {"connect_timeout": 600, "grace": 600, "health_interval": 600}
 LONG_ENOUGH = 2.5  # seconds, in which a pool would have failed over
-
-pair = pytest.fixture(start_pair)
-
-
-@pytest.fixture(scope="module")
-def forked():
-    """A primary, and its promoted copy."""
-    for primary, copy in start_pair():
-        copy.promote()
-        yield primary, copy
 
 
 @contextlib.asynccontextmanager
@@ -56,15 +46,18 @@ async def hosts(forked):
         yield hosts
 
 
-async def test_a_stall_moves_nothing_until_a_standby_is_promoted(pair, caplog):
-    primary, standby = pair
+async def test_a_stall_moves_nothing_until_a_standby_is_promoted(own_pair, caplog):
+    primary, standby = own_pair
 
     async def promote():
         await until(lambda: second.logins >= 4)  # the pool has looked, and has found a standby
         assert pool.statistics().connections_lost == 0
         await in_thread(standby.promote)
 
-    async with proxies(*pair) as (first, second, dsn), open_pool(dsn, size=2, **PATIENT) as pool:
+    async with (
+        proxies(*own_pair) as (first, second, dsn),
+        open_pool(dsn, size=2, **PATIENT) as pool,
+    ):
         assert await pool.run_transaction(write) == primary.port
         first.freeze()
         async with meanwhile(promote):

@@ -159,31 +159,34 @@ async def test_many_executions_outlive_a_migration(pool, admin, change, is_later
     assert await pool.fetchval("select count(*) from moved") == 2 * len(rows)
 
 
-async def test_rows_that_grow_are_not_all_encoded_before_any_is_sent(dsn):
-    held = []
+class DocumentsByTurn:
+    """A JSON library that counts the documents which it encodes in each turn of the event loop."""
 
-    class Documents:
-        loads = staticmethod(json.loads)
+    loads = staticmethod(json.loads)
 
-        @staticmethod
-        def dumps(value):
-            held[-1] += 1
-            return json.dumps(value)
+    def __init__(self):
+        self.counts = [0]
 
-    async def count_turns():
+    def dumps(self, value):
+        self.counts[-1] += 1
+        return json.dumps(value)
+
+    async def count_turns(self):
         while True:
-            held.append(0)
+            self.counts.append(0)
             await trio.lowlevel.checkpoint()
 
+
+async def test_rows_that_grow_are_not_all_encoded_before_any_is_sent(dsn):
+    documents = DocumentsByTurn()
     rows = [([],)] * 10 + [(["x" * 5000],)] * 600
-    async with trio_pgpool.open_pool(dsn, size=1, json=Documents) as pool:
+    async with trio_pgpool.open_pool(dsn, size=1, json=documents) as pool:
         async with trio.open_nursery() as nursery:
-            held.append(0)
-            nursery.start_soon(count_turns)
+            nursery.start_soon(documents.count_turns)
             await pool.executemany("select $1::jsonb", rows)
             nursery.cancel_scope.cancel()
-    assert sum(held) >= len(rows)
-    assert max(held) < 200
+    assert sum(documents.counts) >= len(rows)
+    assert max(documents.counts) < 200
 
 
 @pytest.mark.parametrize(
@@ -211,35 +214,21 @@ async def test_a_small_copy_is_not_stored_by_its_column_s_former_type(
 
 @pytest.mark.parametrize("way", ["list", "iterator", "lanes"])
 async def test_large_rows_of_a_copy_are_not_encoded_in_one_step(dsn, way):
-    held = [0]
-
-    class Documents:
-        loads = staticmethod(json.loads)
-
-        @staticmethod
-        def dumps(value):
-            held[-1] += 1
-            return json.dumps(value)
-
-    async def count_turns():
-        while True:
-            held.append(0)
-            await trio.lowlevel.checkpoint()
-
+    documents = DocumentsByTurn()
     rows = [("x" * 100_000,)] * 20
-    async with trio_pgpool.open_pool(dsn, size=1, json=Documents) as pool:
+    async with trio_pgpool.open_pool(dsn, size=1, json=documents) as pool:
         await pool.execute("create table pages (page jsonb)")
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(count_turns)
+            nursery.start_soon(documents.count_turns)
             if way == "lanes":
-                async with trio_pgpool.open_lanes(dsn, "pages", ["page"], json=Documents) as lanes:
+                async with trio_pgpool.open_lanes(dsn, "pages", ["page"], json=documents) as lanes:
                     await lanes.send_many(rows)
             else:
                 records = rows if way == "list" else iter(rows)
                 await pool.copy_records_to_table("pages", records=records)
             nursery.cancel_scope.cancel()
         assert await pool.fetch("select * from pages") == rows
-    assert max(held) <= 2  # Trio varies the order of its tasks
+    assert max(documents.counts) <= 2  # Trio varies the order of its tasks
 
 
 async def test_many_busy_senders_do_not_each_get_a_turn_before_other_tasks_run(pool, dsn):
