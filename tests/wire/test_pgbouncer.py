@@ -130,30 +130,17 @@ async def test_the_reset_keeps_what_this_client_asked_for(bouncer, pg_server, ro
             await pool.execute("set timezone = 'UTC'; set application_name = 'other'; select")
 
 
-async def test_a_reset_sets_only_the_zone_that_somebody_has_asked_for(narrow_dsn, admin):
-    source = "select setting, source from pg_settings where name = 'TimeZone'"
-    default, _ = await admin.fetchrow(source)
-    async with (
-        open_pool(narrow_dsn, size=1) as plain,
-        open_pool(f"{narrow_dsn}?TimeZone={default}", size=1) as asking,
-    ):
-        for _ in range(2):
-            await plain.execute("set timezone = 'Japan'; select")
-            assert await asking.fetchrow(source) == (default, "session")
-            assert await plain.fetchrow(source) == await admin.fetchrow(source)
-
-
-async def test_a_zone_that_the_pooler_has_for_its_clients_outlasts_the_reset(
+async def test_a_connection_keeps_its_zone_on_a_session_with_another_default(
     needs_pgbouncer, pg_server, pg_dsn, admin
 ):
-    """PgBouncer goes on giving its clients the default that its first session had."""
-    database = database_of(pg_dsn)
-    await admin.execute(f"alter database {database} set timezone = 'Japan'")
+    """A naive datetime is checked against the zone before we know which session will get it."""
+    database, read = database_of(pg_dsn), "select '01/02/2031 12:00'::timestamptz"
     with temporary_pgbouncer(pg_server, settings={"server_lifetime": 0}) as bouncer:
-        for _ in range(2):
-            async with open_pool(bouncer.url(database=database), size=1) as pool:
-                assert await pool.fetchval("show timezone") == "Japan"
-            await admin.execute(f"alter database {database} reset timezone")
+        async with open_pool(bouncer.url(database=database), size=1) as pool:
+            before = await pool.fetchval(read)
+            await admin.execute(f"""alter database {database} set timezone = 'Pacific/Chatham';
+                alter database {database} set datestyle = 'ISO, YMD'""")
+            assert [await pool.fetchval(read) for _ in range(3)] == [before] * 3
 
 
 async def test_the_pooler_option_overrides_detection(pg_dsn):

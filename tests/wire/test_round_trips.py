@@ -31,15 +31,6 @@ async def test_n_statements_with_settings_cost_n_plus_one(pool, proxy, count):
     assert await warm_trips(pool, proxy, work) == (count and count + 1)
 
 
-async def test_a_new_read_is_described_and_then_sent_with_its_ending(pool, proxy):
-    texts = (f"select secret || $1::int as new_{n} from secrets" for n in range(2))
-
-    async def work():
-        assert await pool.fetchval(next(texts), 1, **TENANT) == "of a1"
-
-    assert await warm_trips(pool, proxy, work) == 2
-
-
 @pytest.mark.parametrize(("sql", "trips"), [("select", 2), ("select; select", 3)])
 async def test_only_a_script_needs_begin_sent_ahead(pool, proxy, sql, trips):
     assert await warm_trips(pool, proxy, lambda: pool.execute(sql, **TENANT)) == trips

@@ -172,12 +172,7 @@ class Attempt:
         if shared:
             tracked, settings = split_settings(asked, session)
             may_reuse = proxy.route.may_reuse_session
-            ours = [*tracked, *settings]
-            defaults = await check_presets(session, ours, may_reuse_session=may_reuse)
-            # Each transaction sets the tracked twice, which is needless for the server's defaults.
-            for name, default in defaults.items():
-                if name.lower() not in asked and tracked[name] == default:
-                    del tracked[name]
+            await check_presets(session, [*tracked, *settings], may_reuse_session=may_reuse)
             if self._databases.are_watched:  # a listener or a lock binds no values
                 await refuse_statement_cache(session)
         statements, probe = await join_database(session, self._databases, pooled=pooled)

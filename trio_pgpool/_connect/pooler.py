@@ -22,12 +22,10 @@ _ROLES = (
     + messages.command("SET LOCAL role TO DEFAULT")
     + messages.command("SELECT current_user")
 )
-_PRESETS = """SELECT
-    pg_catalog.string_agg(name, ' ') FILTER (
-        WHERE source = 'session' AND name !~ '^(transaction_|role$|session_authorization$)'),
-    pg_catalog.max(reset_val) FILTER (WHERE name = 'DateStyle'),
-    pg_catalog.max(reset_val) FILTER (WHERE name = 'TimeZone')
-    FROM pg_catalog.pg_settings"""
+_PRESETS = (
+    "SELECT pg_catalog.string_agg(name, ' ') FROM pg_catalog.pg_settings"
+    " WHERE source = 'session' AND name !~ '^(transaction_|role$|session_authorization$)'"
+)
 # An unnamed statement is not listed here, unless a pooler has given it a name.
 _IS_CACHED = messages.command(
     "SELECT pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement()"
@@ -60,6 +58,7 @@ def split_settings(
     rest.pop("client_encoding", None)
     if "search_path" in rest:  # a connection string may have the capitals that `settings` may not
         rest["search_path"] = fold_unquoted(rest["search_path"])
+    # Even a server's default is set each time, since the pooler's sessions can have different ones.
     reported = session.reported
     tracked = {name: rest.pop(name.lower(), reported.get(name, "")) for name in _TRACKED}
     try:
@@ -85,13 +84,8 @@ async def refuse_statement_cache(session: Session) -> None:
         )
 
 
-async def check_presets(
-    session: Session, ours: list[str], *, may_reuse_session: bool
-) -> dict[str, str]:
-    """What the session came with is not restored, since another client may have left it.
-
-    Gives the server's own `DateStyle` and `TimeZone`, to which RESET ALL returns.
-    """
+async def check_presets(session: Session, ours: list[str], *, may_reuse_session: bool) -> None:
+    """What the session came with is not restored, since another client may have left it."""
     role, default_role = await session.query_values(_ROLES, 2)
     if role != default_role:  # the transaction stays open, so hanging up ends the pooler's session
         if may_reuse_session:  # this pooler would only roll it back
@@ -102,14 +96,12 @@ async def check_presets(
             "all its clients. Another client leaves it behind, or a connect_query sets it; "
             "for that, use ALTER ROLE ... SET role instead"
         )
-    settings, defaults = "", {}
+    settings = ""
     with contextlib.suppress(asyncpg.InsufficientPrivilegeError):
-        settings, style, zone = await session.query_values(_PRESETS, 3)
-        defaults = {"DateStyle": style, "TimeZone": zone}
+        (settings,) = await session.query_values(_PRESETS, 1)
     await session.query("ROLLBACK")
     for name in {*settings.lower().split()} - {*map(str.lower, ours), "client_encoding"}:
         _warn_of_preset(str(session.host), name)
-    return defaults
 
 
 @functools.cache

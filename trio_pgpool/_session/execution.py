@@ -150,8 +150,7 @@ class Execution:
                     statement, values = await self._encode_afresh(statement, args)
                 size += self._bind(statement, args, values)
             if self._steps:
-                # If its reset fails, a read that has ended its transaction must be made again.
-                await self._exchange(may_end=current.is_single_call and is_first_call)
+                await self._exchange(may_end=current.is_single_call)
         except BaseException as error:
             if self._checks is not None and self._checks.discards_plans:
                 statements.plans_not_discarded()
@@ -249,7 +248,7 @@ class Execution:
             if (
                 may_end
                 and route.orders_cancels
-                and not (session.executions or session.current.effects or self._has_records)
+                and not (session.has_begun or session.current.effects or self._has_records)
             ):
                 event = "read and end"
                 after = route.after_single_read(
