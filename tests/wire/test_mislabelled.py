@@ -208,7 +208,8 @@ async def test_a_clerk_does_not_get_the_rows_of_the_boss(trusting, dsn, other, r
     assert "the current user: is_admin." in caplog.text
 
 
-HELPERS = """
+LONG_NAME = "é" * 40  # of which the server keeps 31 letters
+HELPERS = f"""
     set check_function_bodies = off;
     create function setting(text) returns text stable language internal as 'show_config_by_name';
     create function with_default(t text default current_user) returns text immutable return t;
@@ -220,6 +221,11 @@ HELPERS = """
     create function unlabelled(n int) returns int language plpgsql as 'begin return n + 1; end';
     create function owner(items) returns text stable return current_user;
     create function note(int) returns text stable return current_user;
+    create function {LONG_NAME}() returns text stable return current_user;
+    create function "🐘"() returns text stable return current_user;
+    create function owns(int, label) returns bool stable return current_user = 'boss';
+    create operator <=> (function = owns, leftarg = int, rightarg = label);
+    create operator ~~ (function = owns, leftarg = int, rightarg = label);
     create extension pg_trgm; create extension unaccent; create extension citext;
 """
 WRONG = {
@@ -243,6 +249,13 @@ WRONG = {
     "overload": "select ts_rewrite('a', 'select note::tsquery, note::tsquery from items')",
     "shown": "show search_path",
     "quoted": 'select "tenant_id" ()',
+    "long_name": f"select {LONG_NAME}()",
+    "escaped": r'select U&"tenant\005F\+000069d"()',
+    "escaped_pair": r'select U&"\D83D\DC18"()',
+    "own_escape": """select U&"tenant!005Fid" uescape '!' ()""",
+    "signed": "select 1<=>-tenant_id",
+    "commented": "select @#/* no space */-1",
+    "like": "select 1 like null",
 }
 HONEST = {
     "parameter": "select (tenant_id % 16)::text",

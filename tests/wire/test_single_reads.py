@@ -113,16 +113,28 @@ async def test_new_sql_that_calls_a_function_which_has_just_begun_to_write(
             "select * from crosstab('select 1, 2, tell(' || $1::int || ')') as (a int, b int)",
             "create extension tablefunc",
         ),
+        (f"select {'é' * 40}($1)", f"create function {'é' * 40}(n int) returns int return tell(n)"),
+        (r'select U&"t\0065ll"($1)', ""),
+        (
+            "select as_xml::text, $1::int from as_xml",
+            """create schema inside;
+            create view inside.told as select tell(current_setting('app.n')::int);
+            create view as_xml as select schema_to_xml('inside', true, true, '')""",
+        ),
     ],
-    ids=["function", "domain", "crosstab"],
+    ids=["function", "domain", "crosstab", "long name", "escaped name", "xml"],
 )
 async def test_a_cancelled_select_notifies_nobody(proxy, pg_dsn, admin, other, sql, more):
     await other(FUNCTIONS.partition("create operator")[0] + more)
     async with open_pool(proxy.dsn, size=1) as pool, open_listener(pg_dsn, "news") as news:
+
+        def call(n):
+            return pool.fetchval(sql, n, settings={"app.n": n})
+
         for _ in range(3):
-            await pool.fetchval(sql, 0)
-        await cancelled_in_flight(proxy, admin, lambda n: pool.fetchval(sql, n))
-        await pool.fetchval(sql, 8)
+            await call(0)
+        await cancelled_in_flight(proxy, admin, call)
+        await call(8)
         async for notification in news:
             if getattr(notification, "payload", None):
                 assert notification.payload == "8"

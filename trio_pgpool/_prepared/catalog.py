@@ -19,7 +19,7 @@ from .._sql import Effect
 from .._steps import Steps
 from . import queries
 from .copied_types import CopiedTypes
-from .routines import HARMLESS, BuiltIns, Effects, RoutineCatalog, Row, read_built_ins
+from .routines import HARMLESS, RUN_SQL, BuiltIns, Effects, RoutineCatalog, Row, read_built_ins
 
 LOOK_INTERVAL = 1.0  # seconds, where the catalog is cheap to read
 SHARE_OF_A_CORE = 0.007
@@ -135,6 +135,7 @@ class CatalogWatcher:
                 str(self._horizon % 2**32),
                 f"{{{self._found_in}}}",
                 queries.array(HARMLESS),
+                queries.array(RUN_SQL),
             )
         request = queries.in_transaction(questions, self._time_limit)
         return Look(request, self._time_limit, monotonic(), only_types, self.copied_types.columns)

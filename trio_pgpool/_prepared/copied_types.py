@@ -8,6 +8,7 @@ import math
 from collections.abc import Set
 
 from .._protocol import messages
+from .._sql import as_name
 from . import queries
 from .routines import Row
 
@@ -15,7 +16,7 @@ from .routines import Row
 class CopiedTypes:
     def __init__(self) -> None:
         self.columns: Set[tuple[str, str]] = set()  # each with its table, in whatever schema
-        self.tables: set[str] = set()  # in lower case
+        self.tables: set[str] = set()  # as `SqlTraits.names` has them
         # From then on, the types must be checked again before a session serves.
         self.checked_until = math.inf
         self._types: dict[tuple[str, str], dict[str, str]] = {}  # in each schema
@@ -25,7 +26,7 @@ class CopiedTypes:
             self.checked_until = -math.inf
         elif not columns:
             self.checked_until, self._types = math.inf, {}
-        self.columns, self.tables = columns, {table.lower() for table, _ in columns}
+        self.columns, self.tables = columns, {as_name(table) for table, _ in columns}
 
     def check_again_at(self, moment: float) -> None:
         self.checked_until = moment

@@ -122,9 +122,10 @@ _UNREAD = """(age(xmin) <= (SELECT age($2::xid)) AND age(xmin) >= 0
     OR $2 = '0' OR oid = ANY ($3::oid[]))"""
 
 # The tables, views and domains that lead to a foreign table, to one of the routines in $1, or to a
-# volatile built-in function that is not among the harmless ones in $4. `pg_depend` does not record
-# built-ins, so parse trees are searched for them. After the first time, only those trees are read
-# that were written since the transaction $2, and those in $3, where one was found before.
+# built-in function that is named in $5, or is volatile and not among the harmless ones in $4.
+# `pg_depend` does not record built-ins, so parse trees are searched for them. After the first time,
+# only those trees are read that were written since the transaction $2, and those in $3, where one
+# was found before.
 DEPENDENTS = f"""
     WITH RECURSIVE trees (class, id, tree) AS (
         SELECT tableoid, oid, ev_action::text FROM pg_rewrite WHERE {_UNREAD} AND {_ADDED}
@@ -135,8 +136,9 @@ DEPENDENTS = f"""
         SELECT class, id, split_part(piece, ' ', 1)::oid
         FROM trees, string_to_table(tree, ':funcid ') piece
         WHERE split_part(piece, ' ', 1) IN (
-            SELECT oid::text FROM pg_proc
-            WHERE NOT {_ADDED} AND provolatile = 'v' AND proname <> ALL ($4::name[])) IS TRUE
+            SELECT oid::text FROM pg_proc WHERE NOT {_ADDED} AND (
+                provolatile = 'v' AND proname <> ALL ($4::name[])
+                OR provolatile = 's' AND proname = ANY ($5::name[]))) IS TRUE
     ), dependencies (class, id, function) AS (
         SELECT classid, objid, function FROM unnest($1::oid[]) function, LATERAL (
             SELECT classid, objid FROM pg_depend

@@ -37,7 +37,7 @@ Graph: TypeAlias = Mapping[str, set[str]]  # for each name, the names of those t
 HARMLESS = ("clock_timestamp", "gen_random_uuid", "random", "timeofday", "uuidv4", "uuidv7")
 _SAMPLING_METHODS = ("bernoulli", "system")
 # These are STABLE, yet run the SQL or read the views that their arguments name.
-_RUN_SQL = (
+RUN_SQL = (
     *("connectby", "crosstab", "crosstab2", "crosstab3", "crosstab4"),
     *("database_to_xml", "schema_to_xml", "table_to_xml"),
     *("database_to_xml_and_xmlschema", "schema_to_xml_and_xmlschema", "table_to_xml_and_xmlschema"),
@@ -59,6 +59,7 @@ _USER_KEYWORDS = frozenset({"current_role", "current_user", "session_user", "sys
 _MUTABLE_KEYWORDS = _USER_KEYWORDS | {
     *("current_date", "current_schema", "current_time", "current_timestamp", "execute"),
     *("localtime", "localtimestamp"),
+    "uescape",  # which can hide any name
 }
 _CHECKS_ROLE = re.compile(r"pg_has_role|has_\w+_privilege|row_security_active|\w+_user")
 # Extensions read their own settings and the server's, which say nothing about a tenant.
@@ -114,7 +115,7 @@ class BuiltIns:
     """What `provolatile` says of PostgreSQL's own functions."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self.effects = dict.fromkeys(_RUN_SQL, Effect.VOLATILE)
+        self.effects = dict.fromkeys(RUN_SQL, Effect.VOLATILE)
         self.mutable: set[str] = set()
         self.by_symbol: dict[str, str] = {}
         for name, labels, symbols in rows:

@@ -47,6 +47,7 @@ _SPACE = r"(?>\s|/\*[^*]{0,100}+\*/|--.{0,100}+\n)*+"  # with any short comments
 _COPIED_TYPE = re.compile(rf"{_NAME}{_SPACE}\.{_SPACE}{_NAME}{_SPACE}%{_SPACE}type$", re.IGNORECASE)
 _PERCENT_TYPE = re.compile(rf"%{_SPACE}type\b", re.IGNORECASE)
 _WORD = re.compile(r"\w+")
+_UNICODE_ESCAPES = re.compile(r"(?:\\(?:\+(?:0[0-9a-f]|10))?[0-9a-f]{4})+", re.IGNORECASE)
 _LONGEST_SEARCHED = 200_000  # a search cannot yield, and a false find is safe
 
 
@@ -82,7 +83,19 @@ def _exact_name(token: str) -> str:
 
 def as_name(token: str) -> str:
     """A word or a quoted name, as loosely as it could match a name in the catalog."""
-    return token.strip('"').replace('""', '"').lower()[:LONGEST_NAME]
+    name = token.strip('"').replace('""', '"')
+    if "\\" in name:  # it may have been written as U&"..."
+        name = _UNICODE_ESCAPES.sub(_unescaped, name)
+    if not name.isascii():  # the server cuts a long name by its bytes
+        name = name.encode()[:LONGEST_NAME].decode(errors="ignore")
+    return name[:LONGEST_NAME].lower()
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    codes = [int(code, 16) for code in escapes[0].split("\\")[1:]]
+    # A character may be written as the two halves that it has in UTF-16.
+    halves = "".join(map(chr, codes)).encode("utf-16", "surrogatepass")
+    return halves.decode("utf-16", "replace")
 
 
 def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
@@ -102,6 +115,6 @@ def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
     if is_sql and "execute" not in names:
         effects = body_effects(" ".join(code))
     else:
-        names.update(_WORD.findall(body.lower()))
+        names.update(map(as_name, _WORD.findall(body)))
         effects = body_effects(" ".join(words) or body)
     return names, effects | variable_name_effect(body) if "set_config" in names else effects

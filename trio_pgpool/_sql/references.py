@@ -1,6 +1,7 @@
 """What a routine's body calls, and whether it reads a table. No I/O."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .._steps import ITEMS_PER_STEP, Steps
@@ -8,6 +9,13 @@ from .bodies import as_name
 from .lexer import tokens
 
 _OPERATOR = re.compile(r"[-+*/<>=~!@#%^&|`?]+")
+_OPERATORS_OF_KEYWORD = {
+    **dict.fromkeys(["case", "distinct", "in", "natural", "nullif", "using"], ("=", "<>")),
+    "between": ("<", "<=", ">", ">="),
+    "ilike": ("~~*", "!~~*"),
+    "like": ("~~", "!~~"),
+    "similar": ("~", "!~"),
+}
 _WORD = re.compile(r"\w+")
 _CALL = re.compile(r"\b(\w+)\s*\(")
 _TAKE_FROM = frozenset({"extract", "overlay", "substring", "trim"})
@@ -37,35 +45,47 @@ class _Parentheses:
     with_queries: set[str] = field(default_factory=set)  # those that are defined directly inside
 
 
+def _operators(gap: str) -> Iterator[str]:
+    """As PostgreSQL splits them: in `1<=>-1`, the minus is an operator of its own."""
+    for run in _OPERATOR.findall(gap):
+        first = run.rstrip("+-") if set(run) <= set("+-*/<>=") else run
+        if first:
+            yield "<>" if first == "!=" else first
+        yield from run[len(first) :]
+
+
 def find_references(body: str, *, is_sql: bool) -> Steps[References]:
     if not is_sql:
-        lowered = body.lower()
-        return References(set(_CALL.findall(lowered)), set(_WORD.findall(lowered)))
+        return References(set(map(as_name, _CALL.findall(body))), set(_WORD.findall(body.lower())))
     found = References()
     # Each token with the operators, commas and dots in front of it, which the lexer leaves out.
     items: list[tuple[str, str, str]] = []
     gap, done = "", 0
     for count, (kind, start, end) in enumerate(tokens(body), 1):
-        gap, done = gap + body[done:start].strip(), end
+        gap, done = gap + body[done:start], end
         if kind != "comment":
-            items.append((gap, kind, "" if kind == "string" else body[start:end].lower()))
+            if gap := gap.strip():
+                found.calls.update(_operators(gap))
+            items.append((gap, kind, "" if kind == "string" else body[start:end]))
             gap = ""
+        elif start < end:  # an empty one only marks a pause in a long gap
+            gap += " "
         if not count % ITEMS_PER_STEP:
             yield
     items.append(("", "mark", ";"))
 
     levels = [_Parentheses()]
     expects_table, previous, earlier = False, "", ""
-    for at, (gap, kind, text) in enumerate(items[:-1]):
-        level, (next_gap, _, next_text) = levels[-1], items[at + 1]
+    for at, (gap, kind, token) in enumerate(items[:-1]):
+        level, (next_gap, _, next_token) = levels[-1], items[at + 1]
+        text, next_text = token.lower(), next_token.lower()
         expects_table |= level.in_from and "," in gap
-        if gap:
-            found.calls.update(_OPERATOR.findall(gap))
         keyword = "" if gap.endswith(".") else text  # `t.order` is a column
         if expects_table and text in ("loop", "rows") and next_text != "from":
             keyword = "name"  # these are not reserved, so a table may be called that
         if kind == "word":
             found.keywords.add(keyword)
+            found.calls.update(_OPERATORS_OF_KEYWORD.get(keyword, ()))
             found.shows_setting |= text == "show" and previous in _BEFORE_COMMAND
 
         if text == "(":
@@ -89,7 +109,7 @@ def find_references(body: str, *, is_sql: bool) -> Steps[References]:
         elif keyword in ("join", "table"):
             expects_table = True
         elif kind in ("word", "name") and keyword not in ("as", "lateral", "only", "rows"):
-            name, is_call = as_name(text), (next_gap, next_text) == ("", "(")
+            name, is_call = as_name(token), (next_gap, next_text) == ("", "(")
             if is_call:
                 found.calls.add(name)
             if gap.endswith(("::", ".")) or previous == "as":

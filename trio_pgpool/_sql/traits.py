@@ -44,7 +44,7 @@ LONGEST_CACHED = 16 * 1024
 _DDL = frozenset({"alter", "create", "drop", "import"})
 _READS = frozenset({"select", "table", "values", "with", "("})
 _WRITES = frozenset({"delete", "insert", "merge", "update"})
-_NOT_IN_A_READ = _WRITES | {"into", "share"}
+_NOT_IN_A_READ = _WRITES | {"into", "share", "uescape"}  # the last can hide any name
 _SESSION_LOCKS = frozenset(
     f"pg_{tries}advisory_lock{shared}" for tries in ("", "try_") for shared in ("", "_shared")
 )
@@ -165,7 +165,7 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             in_body = words[-1] != ";" and words[-2:] != ["begin", "atomic"]
         words.append(word)
         if kind in ("word", "name"):
-            traits.names.add(name := as_name(word))
+            traits.names.add(name := as_name(sql[start:end]))
             last_name = sql[start + 1 : end - 1] if kind == "name" else word
             is_bare_alias = words[0] == "select" and words[-2:-1] == [")"] and not depth
             if words[-2:-1] != ["as"] and not is_bare_alias:
