@@ -9,6 +9,7 @@ import trio
 from sqlalchemy import text
 
 from trio_pgpool import PoolClosed, PoolTimeout, Server, open_pool
+from trio_pgpool._config import replace_dsn
 from trio_pgpool._connect import Position, position
 from trio_pgpool._protocol import messages
 from trio_pgpool.sqlalchemy import Session, create_engine
@@ -105,6 +106,31 @@ async def test_the_first_read_after_a_quiet_time_is_not_stale(both, opens):
                     primary.port,
                     True,
                 )
+
+
+async def has_rested(pool):
+    await until(lambda: pool.statistics().servers[0].closed == 1)
+
+
+async def test_lag_is_measured_when_connections_that_choose_their_own_host_have_rested(both):
+    primary, standby = both
+    dsn = replace_dsn(primary.dsn, target_session_attrs="any")
+    async with open_both(dsn, standby.dsn, 0.05, idle_timeout=0.1) as pool, paused(standby):
+        number = await insert(pool)
+        await has_rested(pool)
+        assert await read(pool, number) == (primary.port, True)
+
+
+async def test_lag_is_measured_against_a_primary_that_was_promoted_while_the_pool_rested(own_pair):
+    old, new = own_pair
+    with old.standby() as follower:
+        async with open_both(listing(old, new), follower.dsn, 0.05, idle_timeout=0.1) as pool:
+            await has_rested(pool)
+            await in_thread(old.stop)
+            await in_thread(new.promote)
+            await in_thread(new.sql, "insert into items values (1)")
+            await trio.sleep(0.05)  # so that the commit is older than max_lag
+            assert await read(pool, 1) == (new.port, True)
 
 
 @pytest.mark.parametrize("max_lag", [None, 600])

@@ -82,6 +82,10 @@ class FailoverMonitor:
         finally:
             self._logins.remove(pending)
 
+    @property
+    def has_pending_login(self) -> bool:
+        return bool(self._logins)
+
     def note_answer(self, pending: PendingLogin) -> None:
         self._login_times.append(monotonic() - pending.since)
         pending.waits_at(None)

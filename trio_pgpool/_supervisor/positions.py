@@ -9,6 +9,7 @@ import trio
 from .._connect import Login, Progress, log_in_briefly, read_progress
 from .._errors import PoolError
 from .errands import Errands
+from .failover import FailoverMonitor
 from .member import Member, ServerContext
 from .primary import Primary
 
@@ -31,10 +32,13 @@ class _Request:
 class PositionReader:
     """One question at a time, which all who asked before it was sent share."""
 
-    def __init__(self, context: ServerContext, primary: Primary, errands: Errands) -> None:
+    def __init__(
+        self, context: ServerContext, primary: Primary, errands: Errands, failover: FailoverMonitor
+    ) -> None:
         self._context = context
         self._primary = primary
         self._errands = errands
+        self._failover = failover
         self._newest: Sample | None = None
         self._newest_term = -1
         self._failed_at = -math.inf
@@ -98,8 +102,7 @@ class PositionReader:
             await ask(member.login)
 
         with scope, self._errands.posted(errand):
-            if self._primary.members:
-                await trio.sleep(_WAIT_FOR_A_SESSION)
+            await trio.sleep(_WAIT_FOR_A_SESSION)
             if login := await self._log_in():
                 try:
                     with contextlib.suppress(PoolError):
@@ -107,8 +110,9 @@ class PositionReader:
                 finally:
                     with trio.move_on_after(_WAIT_FOR_A_SESSION, shield=True):
                         await login.session.aclose()
-            if self._primary.members:  # the server may be full, and a session may yet come free
-                await trio.sleep_forever()
+            # The server may be full or elsewhere, and a worker's session may yet turn up.
+            while self._primary.members or self._failover.has_pending_login:  # noqa: ASYNC110
+                await trio.sleep(_WAIT_FOR_A_SESSION)
         return sample
 
     async def _log_in(self) -> Login | None:

@@ -41,7 +41,7 @@ class ServerState:
         self.writable_search = WritableSearch(context, self.primary)
         self.failover = FailoverMonitor(context, self.primary, self.errands)
         self.outage = Outage(limits, self.primary)
-        self.positions = PositionReader(context, self.primary, self.errands)
+        self.positions = PositionReader(context, self.primary, self.errands, self.failover)
         self.lost_commits = LostCommits(self.primary, self.errands, self.wake_workers)
         self.lag = None if endpoint.max_lag is None else LagCheck(context, endpoint.max_lag)
         self.databases = Databases(self, limits.grace, are_watched=runs_transactions)

@@ -87,6 +87,10 @@ class Supervisor:
         free = [worker for worker in workers if worker in worker.channel.parked]
         for worker in free[:1] or workers:
             worker.review()
+        # Only a worker's login looks for the primary, which may have moved while they all rested.
+        resting = [worker for worker in workers if worker in worker.channel.resting]
+        if resting and len(resting) == len(workers):
+            resting[0].wake()
 
     def resize(self, size: int, *, on_demand: bool = False) -> None:
         """Of each server that has no size of its own. `on_demand` workers log in when needed."""

@@ -271,12 +271,12 @@ class Worker:
         await self._connection.log_out()
 
     async def _rest(self) -> None:
-        """Logged out, until a request finds no free connection."""
+        """Logged out, until a request or an errand finds no free connection."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.channel.resting[self] = None
         self._enter("resting")
         try:
-            if self in self.channel.resting:
+            if self in self.channel.resting and not self.server.errands.waiting:
                 await self._receive.receive()
         finally:
             self.channel.resting.pop(self, None)
