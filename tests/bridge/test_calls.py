@@ -23,6 +23,7 @@ from trio_pgpool import (
 )
 
 from ..support import COMMIT, FOREVER, OTHERS, kill_sessions
+from ..values.test_subclasses import Frame
 from .callers import Asyncio, through_both
 
 INSERT = "insert into items values ($1)"
@@ -127,6 +128,10 @@ async def test_bad_input_gets_a_clear_error(api, pg_dsn):
             await pool.with_options(timeout=-1).with_options(role="member").fetch("select")
         with pytest.raises(TypeError, match="tenant"):
             await pool.fetch("select", tenant="a")
+        with pytest.raises(TypeError, match="gives its columns"):
+            await pool.executemany("select $1::text", Frame())
+        with pytest.raises(TypeError, match="gives its columns"):
+            await pool.copy_records_to_table("items", records=Frame(), columns=["note"])
         with pytest.raises(AttributeError, match=r"pool\.transaction"):
             pool.acquire()
         async with (block := pool.transaction()) as tx:
@@ -256,6 +261,15 @@ async def test_copy_runs_its_sources_and_outputs_in_the_caller(api, pg_dsn, ids,
     assert ids() == list(range(2504))
     expected = "".join(f"{n}\n" for n in range(2504)).encode()
     assert b"".join(chunks) == (tmp_path / "items").read_bytes() == file.getvalue() == expected
+
+
+def test_a_thread_is_refused_an_output_that_it_cannot_await(pg_dsn):
+    async def output(data):
+        raise AssertionError
+
+    with trio_pgpool.sync.open_pool(pg_dsn, size=1) as pool:
+        with pytest.raises(TypeError, match="async output"):
+            pool.copy_from_query("select 1", output=output)
 
 
 def test_a_deadline_cancels_a_source_that_waits(pg_dsn, ids):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import anyio
 import pytest
 import trio
 
@@ -168,6 +169,31 @@ def test_a_timeout_that_was_left_does_not_cancel_what_follows(portal, proxy, ids
 
     asyncio.run(main())
     assert ids() == [1, 2]
+
+
+def test_a_late_cancellation_from_anyio_spares_what_it_shields(portal, proxy, ids):
+    async def work(pool, scope):
+        with scope:
+            await in_a_block(pool, 1)
+            with anyio.CancelScope(shield=True):
+                await in_a_call(pool, 2)
+            await anyio.sleep_forever()
+
+    async def main():
+        async with trio_pgpool.asyncio.open_pool(proxy.dsn, size=1, grace=30) as pool:
+            await in_a_call(pool, 0)
+            await assert_whole(pool)
+            hold, scope = portal.call(proxy.hold_reply, COMMIT), anyio.CancelScope()
+            task = asyncio.create_task(work(pool, scope))
+            await asyncio.to_thread(portal.call, hold.reached)
+            scope.cancel()
+            await Asyncio().until(task.cancelling)
+            portal.call(hold.release)
+            await task
+            assert scope.cancelled_caught
+
+    asyncio.run(main())
+    assert ids() == [0, 1, 2]
 
 
 async def race(api, way, pool):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -86,6 +87,51 @@ async def test_a_handles_timeout_is_each_transactions_deadline(api, pg_dsn, ids)
         await in_session(api, pool.with_options(timeout=1), work)
         assert pool.statistics().logins == 1
     assert ids() == [2]
+
+
+@through_both
+async def test_a_session_does_not_commit_past_its_deadline(api, pg_dsn, ids):
+    def work(session):
+        session.add(Item(id=1))
+        session.flush()
+        time.sleep(1)  # which is the deadline that is under test
+        with pytest.raises(TimeoutError):
+            session.commit()
+
+    async with api.module.open_pool(pg_dsn, size=1) as pool:
+        await in_session(api, pool.with_options(timeout=1), work)
+        assert await pool.fetchval("select count(*) from items", timeout=30) == 0
+        assert pool.statistics().logins == 1
+    assert ids() == []
+
+
+def test_a_tasks_cancellation_outlasts_a_timeout_during_the_same_commit(portal, proxy, ids):
+    async def work(engine):
+        async with asyncio.timeout(None) as timeout, Session(engine) as reader:
+            timeouts.append(timeout)
+            await reader.execute(SECRETS)
+            async with Session(engine) as writer, writer.begin():
+                writer.add(Item(id=1))
+                await writer.flush()
+                holds.append(portal.call(proxy.hold_reply, COMMIT))
+        await asyncio.sleep(0)
+
+    async def main():
+        async with trio_pgpool.asyncio.open_pool(proxy.dsn, size=2, grace=30) as pool:
+            task, api = asyncio.create_task(work(create_engine(pool))), Asyncio()
+            await api.until(lambda: holds)
+            await asyncio.to_thread(portal.call, holds[0].reached)
+            timeouts[0].reschedule(0)
+            await api.until(timeouts[0].expired)
+            await asyncio.sleep(0)  # so that the task gets the two one after the other
+            task.cancel()
+            portal.call(holds[0].release)
+            await asyncio.wait([task])
+            assert task.cancelled()
+
+    timeouts, holds = [], []
+    asyncio.run(main())
+    assert ids() == [1]
 
 
 @through_both

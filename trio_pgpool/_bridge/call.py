@@ -240,6 +240,8 @@ class Call:
             # In this order, a pause between reading the two clocks can only make it late.
             remaining = self.deadline - monotonic()
             scope.deadline = trio.current_time() + remaining
+            if remaining <= 0:  # Trio would notice only at its next turn, after a COMMIT had left
+                scope.cancel()
         try:
             self.result = await self._function(self)
         except BaseException as error:

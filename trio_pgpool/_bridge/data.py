@@ -13,6 +13,7 @@ from typing import Any
 
 from .._steps import ITEMS_PER_STEP
 from .._transaction import detached
+from .._values import refuse_table
 from .call import Call, Function
 
 # The position and the name of the argument that these methods take as a whole.
@@ -51,6 +52,7 @@ def _read_now(items: Any) -> Any:
     """What is not iterable is passed on, for the pool to refuse."""
     if isinstance(items, list | tuple | str | bytes) or not isinstance(items, Iterable):
         return items
+    refuse_table(items)
     return list(map(_kept, items))
 
 
@@ -68,6 +70,8 @@ def _for_copy(call: Call, options: dict[str, Any]) -> dict[str, Any]:
     options = options.copy()
     if (output := options.get("output")) is not None:
         write = getattr(output, "write", output)
+        if inspect.iscoroutinefunction(write) and not call.is_async:
+            raise TypeError("trio_pgpool.sync cannot write to an async output")
         if is_callers(write) or callable(output):
             options["output"] = lambda data: call.ask(lambda: write(data))
     source = options.get("source")
@@ -88,6 +92,7 @@ def _iterates(value: object) -> bool:
 def _taker(call: Call, items: Any, count: int) -> Callable[[], Any]:
     """A function for the caller to run, which gives the next `count` items."""
     if isinstance(items, Iterable):
+        refuse_table(items)
 
         def each() -> Iterator[Any]:
             yield from items

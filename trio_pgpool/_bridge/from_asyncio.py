@@ -22,7 +22,8 @@ from .._threads import result_of
 from .bridge import Bridge
 from .call import Call, Caller, Function
 
-_to_cancel_again: set[asyncio.Task[Any]] = set()
+# For each task, the `Task.cancelling()` at which its cancellation still stands.
+_to_cancel_again: dict[asyncio.Task[Any], int] = {}
 
 
 class AsyncioBridge(Bridge):
@@ -115,7 +116,7 @@ class AsyncioCall(Call):
         """Send something to the call. Gives its next question, or None once it is done."""
         task = _current_task()
         self.loop = task.get_loop()  # a block may be left in a later `asyncio.run`
-        requests = task.cancelling() + 1
+        requests = _to_cancel_again.get(task, task.cancelling() + 1)
         if task in _to_cancel_again:  # that comes first, so that nothing more is committed
             try:
                 await asyncio.sleep(0)
@@ -142,7 +143,8 @@ class AsyncioCall(Call):
                 return question
 
     def cancelled(self, cancellation: asyncio.CancelledError, requests: float = inf) -> None:
-        if self._cancellation is None:
+        earlier = self._cancellation
+        if earlier is None or (_is_from_anyio(earlier) and not _is_from_anyio(cancellation)):
             self._cancellation = cancellation
             self._requests = int(max(1, min(requests, _current_task().cancelling())))
             self.cancel()
@@ -190,7 +192,8 @@ class AsyncioCall(Call):
             if cancellation is not None:
                 if self.was_cancelled and leaving_with in (None, cancellation):
                     raise cancellation
-                if cancellation is not leaving_with or self.error is not None:
+                is_unreported = cancellation is not leaving_with or self.error is not None
+                if is_unreported and not _is_from_anyio(cancellation):
                     _cancel_again(_current_task(), self._requests, cancellation.args[:1])
             if self.error is not None and not (self.was_cancelled and leaving_with is not None):
                 raise self.take_error()
@@ -199,13 +202,18 @@ class AsyncioCall(Call):
             del cancellation, leaving_with  # their tracebacks hold this frame
 
 
+def _is_from_anyio(cancellation: asyncio.CancelledError) -> bool:
+    """AnyIO repeats its own for as long as they apply. Ours would break through its shields."""
+    return str(cancellation).startswith(("Cancelled via cancel scope", "Cancelled by cancel scope"))
+
+
 def _cancel_again(task: asyncio.Task[Any], requests: int, message: tuple[Any, ...]) -> None:
     def cancel() -> None:
-        _to_cancel_again.discard(task)
+        _to_cancel_again.pop(task, None)
         if task.cancelling() >= requests and task.cancel(*message):
             task.uncancel()  # it is the same request, which `asyncio.timeout` must recognize
 
-    _to_cancel_again.add(task)
+    _to_cancel_again[task] = requests
     task.get_loop().call_soon(cancel)
 
 
