@@ -55,7 +55,7 @@ async def test_what_would_be_bent_is_refused(admin, pg_dsn):
         "oid": [1.5],
         "real": [1e-50],
         "float8": [Decimal("1E-400"), Decimal("1E+400"), 1j, True],
-        "numeric": [10**131072, "1_0", True],
+        "numeric": [10**131072, "1_0", True, "NaN12", "-NaN"],
         "date": [NOON],
         "time": [time(1, tzinfo=UTC), NOON],
         "timetz": [time(1)],
@@ -72,6 +72,7 @@ async def test_what_would_be_bent_is_refused(admin, pg_dsn):
 
 async def test_numpys_scalars(admin, pg_dsn):
     numpy = pytest.importorskip("numpy")
+    await check_refused(admin, pg_dsn, "bytea", [numpy.array([b"a"], dtype=object)])
     await check_stored(admin, pg_dsn, "int", [numpy.int8(4), numpy.float32(5)], ["4", "5"])
     await check_stored(admin, pg_dsn, "numeric[]", [numpy.array([[0.1], [2]])], ["{{0.1},{2.0}}"])
     await check_stored(admin, pg_dsn, "bool[]", [numpy.array([True, False])], ["{t,f}"])

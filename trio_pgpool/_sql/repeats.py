@@ -26,6 +26,7 @@ _PHRASES = [
         *("with time zone", "without time zone"),
     )
 ]
+_FOLLOW_AS = frozenset({"materialized", "not", "select", "table", "values", "with"})
 _STARTS_OF_PHRASES = {phrase[0] for phrase in _PHRASES}
 
 # How tightly each token binds. A separator ends an expression, and an operand is no operator.
@@ -132,6 +133,8 @@ def _read(sql: str, variables: Sequence[int]) -> list[_Token]:
             if found[-2].kind in ("word", "name"):
                 table = found[-2].key
                 del found[-2:]
+        elif kind == "word" and found[-1:] == [_Token("word", "as")] and key not in _FOLLOW_AS:
+            kind = "name"  # an alias may be any keyword
         elif kind == "word" and key in _STARTS_OF_PHRASES:
             ahead = [token.key for token in spelled[at : at + 4]]
             words = next((one for one in _PHRASES if one == ahead[: len(one)]), [str(key)])

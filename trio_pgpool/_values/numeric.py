@@ -85,8 +85,11 @@ def _to_decimal(value: Any) -> Decimal:
     if isinstance(value, str):
         text = to_str(value)
         try:
-            if text.isascii() and "_" not in text:
-                return Decimal(text)
+            parsed = Decimal(text)
+            # Python also reads "NaN12", "-NaN" and "sNaN", which the server refuses.
+            is_odd_nan = parsed.is_nan() and text.strip().lower() != "nan"
+            if text.isascii() and "_" not in text and not is_odd_nan:
+                return parsed
         except InvalidOperation:
             pass
         raise ValueError("this text is not a number")
