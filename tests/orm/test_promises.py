@@ -27,6 +27,7 @@ from trio_pgpool.testing import temporary_server
 from ..support import (
     COMMIT,
     FOREVER,
+    all_idle,
     cancelled_at,
     cancelled_scope,
     commit_never_arrives,
@@ -377,6 +378,29 @@ async def test_a_session_within_a_transaction_loses_none_of_its_writes(engine, p
             await add(session, 2)  # which closing the session has to undo
             await tx.execute("insert into items values (3)")
     assert await stored(admin) == [1]
+
+
+@pytest.mark.parametrize("writer", ["tx", "session"])
+async def test_a_function_that_has_just_begun_to_write_is_not_taken_for_a_read_within(
+    engine, pool, admin, writer
+):
+    async def work(tx):
+        async with Session(engine, within=tx) as session:
+            await session.execute(text("select put(1)" if writer == "session" else "select"))
+            await tx.fetch("select put(2)" if writer == "tx" else "insert into items values (2)")
+
+    await pool.execute("create function put(int) returns int return 0")
+    async with Session(engine) as session:
+        await session.execute(text("select put(0)"))
+    await all_idle(pool)
+    await admin.execute("""create or replace function put(int) returns int
+        language sql as 'insert into items values ($1) returning id'""")
+    if writer == "tx":
+        await pool.run_transaction(work)
+    else:
+        with pytest.raises(trio_pgpool.TransactionAborted, match="commit the session before"):
+            await pool.run_transaction(work)
+    assert await stored(admin) == ([2] if writer == "tx" else [])
 
 
 async def test_a_first_use_within_a_tenants_schema_is_not_remembered(engine, pool):

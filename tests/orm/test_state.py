@@ -305,3 +305,57 @@ async def test_a_setting_lasts_however_its_name_is_put_together(engine, pool, us
         await one.execute(text("update pg_settings set setting = '9216' where name = 'work_mem'"))
         await one.commit()
         assert await one.scalar(text("show work_mem")) == "9MB"
+
+
+@pytest.mark.parametrize(
+    ("name", "body"), [("shop.Ä", "language sql as $$ select {} $$"), ("shop.mark", "return {}")]
+)
+@pytest.mark.parametrize("committed", [False, True])
+async def test_a_setting_that_a_new_function_makes_lasts(engine, name, body, committed):
+    body = body.format(f"set_config('{name}', $1, false)")
+    async with engine.connect() as one:
+        await one.execute(text(f"create function mark(text) returns text {body}"))
+        if committed:
+            await one.commit()
+        await one.execute(text("select mark('set')"))
+        await one.commit()
+        assert await one.scalar(sa.select(sa.func.current_setting(name))) == "set"
+
+
+@pytest.mark.parametrize(
+    ("change", "question", "reset"),
+    [
+        ("set app.tenant = ''", "show app.tenant", "reset app.tenant"),
+        ("select leave()", "show app.tenant", "reset all"),
+        ("set role none", "select current_user", "reset role"),
+        ("set session authorization postgres", "select current_user", "reset role"),
+    ],
+)
+async def test_a_set_to_the_default_overrides_an_option_until_a_reset(
+    engine, pool, user, change, question, reset
+):
+    await pool.execute(
+        "create function leave() returns text as $$ set app.tenant = ''; select '' $$ language sql"
+    )
+    async with user(engine, **tenant("a")) as one:
+        by_option = await one.scalar(text(question))
+        await one.execute(text(change))
+        changed = await one.scalar(text(question))
+        assert changed != by_option
+        for _ in range(2):
+            await one.commit()
+            await one.execute(text("set lock_timeout = '9s'"))
+            assert await one.scalar(text(question)) == changed
+        await one.execute(text(reset))
+        await one.commit()
+        assert await one.scalar(text(question)) == by_option
+
+
+async def test_a_long_literal_beside_a_set_is_searched_once(engine):
+    """Searching it from each of its characters would take an hour."""
+    digits = "ab" * 30_000
+    async with engine.connect() as one:
+        for number in range(100):
+            await one.execute(text(f"set app.mark = '{number}{digits}'"))
+        await one.commit()
+        assert await one.scalar(MARK) == f"99{digits}"

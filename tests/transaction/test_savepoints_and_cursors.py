@@ -186,15 +186,17 @@ async def test_a_cursor_closed_in_a_failing_savepoint_is_closed(pool):
         assert await tx.execute("truncate items") == "TRUNCATE TABLE"
 
 
-@pytest.mark.parametrize("name", ["a", '"A b"'])
-async def test_a_rollback_in_sql_that_undoes_another_tasks_write_aborts(pool, name):
+@pytest.mark.parametrize(
+    ("name", "spelling"), [("a", "A"), ('"A b"', '"A b"'), ("É", '"É"'), ("x" * 70, "x" * 63)]
+)
+async def test_a_rollback_in_sql_that_undoes_another_tasks_write_aborts(pool, name, spelling):
     with pytest.raises(TransactionAborted, match="another task"):
         async with pool.transaction() as tx:
             await tx.execute(f"savepoint {name}")
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(tx.execute, "insert into items values (1)")
             await tx.execute("savepoint b; insert into items values (2)")
-            await tx.execute(f"rollback to savepoint {name}")
+            await tx.execute(f"rollback to savepoint {spelling}")
     async with pool.transaction() as tx:
         await tx.execute(f"savepoint {name}")
         async with trio.open_nursery() as nursery:

@@ -118,6 +118,14 @@ class CatalogWatcher:
         if self.copied_types.columns:
             self.copied_types.check_again_at(-math.inf)
 
+    def note_custom_settings(self, names: Set[str]) -> None:
+        """A migration has made routines that may set these, and they can run before a look."""
+        self.routines.custom_settings.update(names)
+
+    def checksum_of(self, effects: Effects) -> str:
+        """That of the routines from which these follow. Empty if newer ones have been found."""
+        return self._checksum if effects is self.effects and self._dependents else ""
+
     def start_look(self, *, only_types: bool) -> Look:
         """Pass it to `finish_look` or `look_failed`, whatever happens."""
         questions = self.copied_types.question()
@@ -270,8 +278,9 @@ class CatalogWatcher:
                 "plans until they are marked STABLE",
                 ", ".join(new),
             )
+        if missed_ddl := look.started_at <= self._migrated_at:
+            routines.custom_settings.update(self.routines.custom_settings)
         self.routines, columns = routines, routines.copied_columns
-        missed_ddl = look.started_at <= self._migrated_at
         self.copied_types.follow(columns | self.copied_types.columns if missed_ddl else columns)
 
 

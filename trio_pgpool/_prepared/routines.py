@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from .._sql import (
-    CUSTOM_NAME,
-    CUSTOM_PREFIX,
     NO_EFFECT,
     Effect,
     SqlTraits,
@@ -24,6 +22,7 @@ from .._sql import (
     body_effects,
     copied_columns,
     count_schemas,
+    custom_names_in,
     find_references,
     read_body,
 )
@@ -290,8 +289,7 @@ def _read_body(text: str, *, is_sql: bool) -> Steps[_Body]:
     keywords = found.keywords if is_sql else found.keywords - {"user"}
     is_mutable = found.reads_table or found.shows_setting or bool(keywords & _MUTABLE_KEYWORDS)
     reads_tenant = bool(keywords & _USER_KEYWORDS or _READS_TENANT_SETTING.search(text))
-    setting = text.replace('"', "") if Effect.SETS_SESSION in effects else ""
-    sets = CUSTOM_NAME.findall(setting) + CUSTOM_PREFIX.findall(setting)
+    sets = custom_names_in(text) if Effect.SETS_SESSION in effects else ()
     has_commands = not _COMMANDS.isdisjoint(names)
     return _Body(
         names,

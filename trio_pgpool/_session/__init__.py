@@ -2,7 +2,7 @@
 
 from .admission import admit, standard_strings, traits_of
 from .autocommit import autocommit
-from .catalog import join_database, look_at_catalog, mislabelled_functions
+from .catalog import confirm_routines, join_database, look_at_catalog, mislabelled_functions
 from .describe import describe_afresh
 from .ending import clean_up, commit, recover
 from .execution import Execution, FirstRow, Outcome, WithoutRows

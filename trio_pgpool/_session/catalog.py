@@ -6,13 +6,17 @@ import asyncpg
 import trio
 
 from .._errors import describe
-from .._prepared import IDENTITY, Databases, StatementCache, new_probe
+from .._prepared import CHECKSUM, IDENTITY, Databases, StatementCache, new_probe, stale
 from .._protocol import Flight, messages
 from .._routes import ON_PRIMARY
+from .._sql import Effect
 from .session import Session
 
 _DEFAULTS = f"{ON_PRIMARY}SELECT pg_catalog.current_setting('search_path'), current_user"
 _NO_PROBE = "false"
+_WROTE_BESIDE_NEW_ROUTINES = f"""{ON_PRIMARY}SELECT 1 WHERE CASE
+    WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL
+    THEN (SELECT value FROM ({CHECKSUM}) checksum) <> $1 END"""
 
 
 async def join_database(
@@ -59,6 +63,21 @@ async def look_at_catalog(session: Session, grace: float, *, only_types: bool) -
         else:
             timed_out = isinstance(error, asyncpg.QueryCanceledError)
             catalog.look_failed(look, describe(error) if error else None, timed_out=timed_out)
+
+
+async def confirm_routines(session: Session) -> None:
+    """Raise if a statement that this transaction took for a read may have written.
+
+    The probe cannot tell, since behind a pooler it also fires when nothing has changed.
+    """
+    effects = session.statements.effects
+    if Effect.VOLATILE in effects.of_any_query:  # nothing is taken for a read
+        return
+    checksum, before = session.statements.catalog.checksum_of(effects), session.take_preamble()
+    question = messages.command(_WROTE_BESIDE_NEW_ROUTINES, checksum)
+    flight = Flight(before.request + question + messages.SYNC, before, interruptible=True)
+    if (await session.ask("prepare", flight)).text_rows:
+        raise stale("a function has just changed, so a savepoint's rollback may have hit a write")
 
 
 async def mislabelled_functions(session: Session) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ class CurrentTransaction:
     outdates_session = False  # its DDL may have changed a type that a routine has copied
     access_changed = False  # its SQL may have switched between read-only and read-write
     copied_columns: frozenset[tuple[str, str]] = frozenset()  # by the routines that it has made
+    custom_settings: frozenset[str] = frozenset()  # that those routines may set
     leftovers: Leftovers | None = None
     savepoint_commands: tuple[tuple[str, str], ...] = ()  # in the SQL of the current call
     id_row = b""  # the server's row with the transaction's id, once it has given one
@@ -86,6 +87,7 @@ class CurrentTransaction:
             self.ran_ddl |= Effect.CHANGES_SCHEMA in traits.effects
             self.reshaped = Effect.RESHAPES in self.effects
             self.copied_columns = self.copied_columns.union(traits.copied_columns)
+            self.custom_settings |= traits.custom_settings
         self.access_changed |= traits.changes_access
         self.writes_rows |= traits.writes_rows
         if not traits.names.isdisjoint(("alter", "drop")):

@@ -165,8 +165,8 @@ def leftover_questions(session: Session, *, committed: bool) -> tuple[bytes, byt
     leftovers = session.current.leftovers
     if leftovers is None or session.has_ended:
         return b"", b""
-    routines = session.statements.database.catalog.routines
-    return leftovers.questions(committed=committed, routines_set=routines.custom_settings)
+    names = session.statements.catalog.routines.custom_settings | session.current.custom_settings
+    return leftovers.questions(committed=committed, routines_set=names)
 
 
 def collecting_answers(session: Session, flight: Flight, *, committed: bool) -> None:

@@ -14,7 +14,7 @@ from .._config import BeginOptions, VirtualSession
 from .._errors import PoolError
 from .._protocol import messages
 from .._routes import ON_PRIMARY
-from .._sql import CUSTOM_NAME, CUSTOM_PREFIX, Effect, SqlTraits
+from .._sql import CUSTOM_NAME, Effect, SqlTraits, as_name, custom_names_in
 
 _LONGEST_SEARCHED = 64 * 1024
 _LONGEST_SETTING_NAME = 256
@@ -87,7 +87,7 @@ class Leftovers:
         self._may_set_by_variable = self._shows_set_by_variable = False
         self._custom_names = {name for name in options.settings if "." in name}
         self._words: set[str] = set()  # a custom name may be one of these after a prefix
-        self._last_set: set[str] = set()  # the names whose last command was a SET, not a RESET
+        self._is_set: dict[str, bool] = {}  # by name: was its last command a SET, or a RESET?
         self._wrote = self._holds_lock = False
 
     def note(self, sql: str, traits: SqlTraits, effects: Effect) -> None:
@@ -102,13 +102,14 @@ class Leftovers:
             self._may_set_by_variable |= Effect.SETS_BY_VARIABLE in effects
             self._shows_set_by_variable |= Effect.SETS_BY_VARIABLE in traits.effects
             text = sql[:_LONGEST_SEARCHED].replace('"', "")
-            self._custom_names.update(CUSTOM_NAME.findall(text), CUSTOM_PREFIX.findall(text))
+            self._custom_names |= custom_names_in(text)
             self._note_words(text)
             for name, is_set in traits.session_settings.items():
-                if is_set:
-                    self._last_set.add(name)
-                else:
-                    self._last_set -= self._last_set if name == "all" else {name}
+                if name == "all":
+                    names = {*self._is_set, *self._options.settings}.difference(_ROLES)
+                else:  # a change of the session's user also drops its role
+                    names = {name, "role"} if name == "session_authorization" else {name}
+                self._is_set |= dict.fromkeys(names, is_set)
 
     def note_arguments(self, args: Sequence[Any]) -> None:
         """A setting's name may be bound, as in `set_config($1, $2, false)`, or a part of one."""
@@ -132,11 +133,11 @@ class Leftovers:
         tables = _HIDING_TABLES if self._may_hide_table and committed else b""
         if not (self._may_set and committed):
             return b"", locks + tables
-        custom = {*self._custom_names, *routines_set, *(n for n in self._last_set if "." in n)}
+        custom = {*self._custom_names, *routines_set, *(n for n in self._is_set if "." in n)}
         prefixes = {name for name in custom if name.endswith(".")}
         custom = custom - prefixes | {word for word in self._words if "." in word}
         custom |= {prefix + word for prefix in prefixes for word in self._words}
-        names = " ".join({*map(str.lower, custom), *_ROLES})
+        names = " ".join({*map(_folded, custom), *_ROLES})
         now, default = (
             messages.command(_NAMED_SETTINGS, kind, names) for kind in ("now", "default")
         )
@@ -147,18 +148,22 @@ class Leftovers:
         rows = [row for row in rows if len(row) == 3]
         found: dict[str, dict[str, str]] = {"table": {}, "set": {}, "now": {}, "default": {}}
         for kind, name, value in rows:
-            found.setdefault(kind, {})[name.lower()] = value
+            found.setdefault(kind, {})[_folded(name)] = value
         self._wrote, self._holds_lock = "wrote" in found, "lock" in found
         if (virtual := self._options.virtual) is None:
             return
-        virtual.lose(locks=sum(kind == "lock" for kind, _, _ in rows), tables=found["table"])
+        locks = sum(kind == "lock" for kind, _, _ in rows)
+        virtual.lose(locks=locks, tables=map(as_name, found["table"]))
         if not found["now"]:
             return
         # A pooler applies some parameters with SET, so these only look as if the caller had.
         defaults = found["default"] | {n.lower(): v for n, v in pooler_parameters.items()}
         applied, lasting = self._options.settings, {}
         for name, value in (found["now"] | found["set"]).items():
-            overrides_option = name in applied and name in self._last_set
+            # Even the default value overrides an option, unless a RESET has asked for the option.
+            # A routine's own commands are not seen, and only its clearing of a tenant is kept.
+            is_set = self._is_set.get(name, "." in name or virtual.settings.get(name) == value)
+            overrides_option = name in applied and is_set
             is_unchanged_option = value == applied.get(name) and name not in virtual.settings
             if (value != defaults.get(name) or overrides_option) and not is_unchanged_option:
                 lasting[name] = value
@@ -168,7 +173,7 @@ class Leftovers:
 
     def _has_found_name(self, found: dict[str, dict[str, str]], lasting: dict[str, str]) -> bool:
         """A variable gave a setting's name. Did it come from SQL or arguments that we have seen?"""
-        words = {word.lower() for word in self._words}
+        words = set(map(_folded, self._words))
         for name in (found["now"] | found["set"]).keys() - _ROLES:
             if name in words or name.rpartition(".")[2] in words:
                 return True
@@ -184,6 +189,10 @@ class Leftovers:
         """After a single call's COMMIT, which then has stored nothing."""
         if self._holds_lock and not self._wrote and self._options.virtual is None:
             raise session_lock_refused()
+
+
+def _folded(name: str) -> str:
+    return name.encode().lower().decode()  # PostgreSQL folds only ASCII letters
 
 
 def session_lock_refused() -> ValueError:

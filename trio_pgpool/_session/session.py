@@ -332,6 +332,7 @@ class Session(Listener):
             self._is_migrating = False
             current, database = self.current, self.statements.database
             database.migrated(current.copied_columns, ran_ddl=current.ran_ddl)
+            database.catalog.note_custom_settings(current.custom_settings)
             if current.outdates_session:
                 database.owner.replace_sessions(self)
 

@@ -13,7 +13,7 @@ from .lexer import (
 )
 from .redaction import LONGEST_TEXT, redact
 from .references import find_references
-from .session_settings import COMPUTED, CUSTOM_NAME, CUSTOM_PREFIX, settings_changed_by
+from .session_settings import COMPUTED, CUSTOM_NAME, custom_names_in, settings_changed_by
 from .template import Sql, Template, resolve
 from .traits import (
     CONSTANT_SETTINGS,

@@ -5,7 +5,7 @@ import re
 
 from .._steps import ITEMS_PER_STEP, Steps
 from .lexer import LONGEST_NAME, tokens
-from .session_settings import sets_by_variable, settings_changed_by
+from .session_settings import custom_names_in, sets_by_variable, settings_changed_by
 
 
 class Effect(enum.IntFlag):
@@ -65,30 +65,35 @@ def variable_name_effect(body: str) -> Effect:
     return Effect.SETS_BY_VARIABLE if is_found else NO_EFFECT
 
 
+def custom_settings(body: str) -> set[str]:
+    """Those that it may set for the session, or their prefixes."""
+    start = body[:_LONGEST_SEARCHED]
+    return custom_names_in(start) if settings_changed_by(start.lower()) else set()
+
+
 def copied_columns(body: str) -> set[tuple[str, str]]:
     """Each table and column whose type it copies with %TYPE, spelled as in the catalog."""
     found = set()
     for mark in _PERCENT_TYPE.finditer(body):
         nearby = body[max(0, mark.start() - 4 * LONGEST_NAME) : mark.end()]
         if names := _COPIED_TYPE.search(nearby):
-            found.add((_exact_name(names[1]), _exact_name(names[2])))
+            found.add((exact_name(names[1]), exact_name(names[2])))
     return found
 
 
-def _exact_name(token: str) -> str:
-    if token.startswith('"'):
-        return token[1:-1].replace('""', '"')
-    return token.encode().lower().decode()  # PostgreSQL folds only ASCII letters
+def exact_name(token: str) -> str:
+    """A word or a quoted name, as the server reads it."""
+    if not token.startswith('"'):
+        token = token.encode().lower().decode()  # PostgreSQL folds only ASCII letters
+    name = token.strip('"').replace('""', '"')
+    if "\\" in name:  # it may have been written as U&"..."
+        name = _UNICODE_ESCAPES.sub(_unescaped, name)
+    return name.encode()[:LONGEST_NAME].decode(errors="ignore")
 
 
 def as_name(token: str) -> str:
     """A word or a quoted name, as loosely as it could match a name in the catalog."""
-    name = token.strip('"').replace('""', '"')
-    if "\\" in name:  # it may have been written as U&"..."
-        name = _UNICODE_ESCAPES.sub(_unescaped, name)
-    if not name.isascii():  # the server cuts a long name by its bytes
-        name = name.encode()[:LONGEST_NAME].decode(errors="ignore")
-    return name[:LONGEST_NAME].lower()
+    return exact_name(token).lower()
 
 
 def _unescaped(escapes: re.Match[str]) -> str:

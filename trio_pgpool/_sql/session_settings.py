@@ -6,9 +6,9 @@ from .lexer import tokens
 
 COMPUTED = ""  # stands for a name that the text does not show
 
-CUSTOM_NAME = re.compile(r"[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
+CUSTOM_NAME = re.compile(r"(?<![\w$])[^\W\d][\w$]*+(?>\.[^\W\d][\w$]*+)++")
 # The start of a custom name that SQL completes, as in `'app.' || key` or `format('app.%I', key)`.
-CUSTOM_PREFIX = re.compile(r"(?<![\w$.])[^\W\d][\w$]*+(?>\.[\w$]++)*+\.(?=['%])")
+_CUSTOM_PREFIX = re.compile(r"(?<![\w$.])[^\W\d][\w$]*+(?>\.[\w$]++)*+\.(?=['%])")
 _SET_CONFIG = re.compile(r'\bset_config"?\s*(?=\()')
 _LITERAL_NAME = re.compile(r"\(\s*e?'+([\w.$]+)'+\s*(?:::\s*\w+\s*)?,")
 # Where a command can start in a routine. Dynamic SQL is in strings.
@@ -24,6 +24,12 @@ _FIRST_ARGUMENT = re.compile(r"\((?>[^(),]++|\((?>[^()]++|\([^()]*+\))*+\))*+")
 _STRING = re.compile(r"'[^']*+'")
 _UPDATES_SETTINGS = re.compile(r"\bupdate\s+(?:pg_catalog\s*\.\s*)?pg_settings\b")
 _LONGEST_CALL = 4096
+
+
+def custom_names_in(text: str) -> set[str]:
+    """All that could name a custom setting, and the prefixes of such names, with their dots."""
+    text = text.replace('"', "")
+    return {*CUSTOM_NAME.findall(text), *_CUSTOM_PREFIX.findall(text)}
 
 
 def set_config_name(text: str, parenthesis: int) -> str | None:

@@ -13,14 +13,15 @@ from .._steps import BYTES_PER_STEP, ITEMS_PER_STEP, Steps
 from .bodies import (
     NO_EFFECT,
     Effect,
-    as_name,
     body_effects,
     copied_columns,
+    custom_settings,
+    exact_name,
     read_body,
     variable_name_effect,
 )
 from .lexer import tokens
-from .session_settings import set_config_name, takes_name_from_variable
+from .session_settings import custom_names_in, set_config_name, takes_name_from_variable
 
 # Settings that change what a text means when it is parsed: its names, and its literals.
 NAMING_SETTINGS = frozenset({"role", "search_path", "session_authorization"})
@@ -108,6 +109,7 @@ class SqlTraits:
     session_settings: dict[str, bool] = field(default_factory=dict)
     savepoints: list[tuple[str, str]] = field(default_factory=list)  # each command, with its name
     copied_columns: tuple[tuple[str, str], ...] = ()  # by %TYPE, in the routines that it makes
+    custom_settings: frozenset[str] = frozenset()  # that those routines may set for the session
     ends: list[int] = field(default_factory=list)  # where each statement ends
 
 
@@ -165,8 +167,8 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             in_body = words[-1] != ";" and words[-2:] != ["begin", "atomic"]
         words.append(word)
         if kind in ("word", "name"):
-            traits.names.add(name := as_name(sql[start:end]))
-            last_name = sql[start + 1 : end - 1] if kind == "name" else word
+            last_name = exact_name(sql[start:end])
+            traits.names.add(name := last_name.lower())
             is_bare_alias = words[0] == "select" and words[-2:-1] == [")"] and not depth
             if words[-2:-1] != ["as"] and not is_bare_alias:
                 calls.add(name)
@@ -175,12 +177,11 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
                 in_conflict_target = words[-2:] == ["on", "conflict"]
         elif kind == "parameter":
             traits.needs_custom_plan |= in_conflict_target
-        elif (
-            word == "("
-            and words[-2:-1] in (["set_config"], ['"set_config"'])
-            and words[0] not in _DDL
-        ):
-            if (setting := set_config_name(sql, start)) is not None:
+        elif word == "(" and words[-2:-1] in (["set_config"], ['"set_config"']):
+            setting = set_config_name(sql, start)
+            if words[0] in _DDL:  # it is in a body that runs later
+                traits.custom_settings |= custom_names_in(setting or "")
+            elif setting is not None:
                 traits.effects |= Effect.SETS_SESSION
                 traits.session_settings[setting] = True
                 if takes_name_from_variable(sql, start):
@@ -191,6 +192,7 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             traits.copied_columns += tuple(
                 copied_columns(sql[start:end]) - {*traits.copied_columns}
             )
+            traits.custom_settings |= custom_settings(sql[start:end])
             if words[0] == "do":
                 names, _ = yield from read_body(_unquoted(sql[start:end]), is_sql=True)
                 traits.names_in_code |= names
@@ -316,7 +318,7 @@ def _note_statement(words: list[str], last_name: str, traits: SqlTraits) -> None
         traits.effects |= Effect.OUTLASTS_RESET | Effect.RESHAPES
     if words[:2] == ["discard", "all"]:
         traits.effects |= Effect.SETS_SESSION | Effect.UNLOCKS_SESSION
-        traits.session_settings["all"] = False
+        traits.session_settings |= {"all": False, "session_authorization": False}
     if command == "update" and "pg_settings" in rest:  # its rule calls set_config
         traits.effects |= Effect.SETS_SESSION | Effect.RESHAPES
     traits.changes_setting |= command == "execute"  # we do not know the statement that it runs

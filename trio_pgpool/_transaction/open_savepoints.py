@@ -3,6 +3,9 @@
 A rollback undoes all that ran since its savepoint. If some of that was another's work, whose call
 has already returned normally, the transaction must not commit without it.
 
+Whether a call wrote is judged by the catalog, which may just have changed. So where the work of two
+parties has met in a savepoint that is undone, the routines are confirmed before COMMIT.
+
 A savepoint with settings or a role of its own takes no work but its own, since another's statement
 would run as the wrong tenant. Likewise, a task from its block is refused once the block has ended.
 """
@@ -32,6 +35,7 @@ class OpenSavepoint:
     ended_in: OpenSavepoints | None = None
     owner_wrote: bool = False
     others: set[Task] = field(default_factory=set)  # the tasks with work that is not its own
+    readers: set[Task] = field(default_factory=set)  # likewise, but their calls seemed only to read
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # its own, with the role
     earlier_settings: dict[str, str | None] = field(default_factory=dict, repr=False)
     changes_settings: bool = False  # its own differ from the earlier ones
@@ -63,8 +67,8 @@ class OpenSavepoint:
         elif self.owner is None and self.is_block:
             if self not in _inside.get():
                 self.others.add(current_task())
-        elif wrote:
-            self.others.add(current_task())
+        else:
+            (self.others if wrote else self.readers).add(current_task())
 
     def lost_work(self) -> Exception | None:
         """Why the transaction cannot go on, now that the current task has rolled back to it."""
@@ -82,6 +86,7 @@ class OpenSavepoint:
 class OpenSavepoints:
     def __init__(self) -> None:
         self._stack: list[OpenSavepoint] = []
+        self.has_trusted_reads = False
 
     def enter(self, name: str, owner: VirtualSession | None) -> OpenSavepoint:
         savepoint = OpenSavepoint(name, is_block=True, owner=owner)
@@ -128,6 +133,12 @@ class OpenSavepoints:
                     "those of a savepoint that was entered since; leave that savepoint first"
                 )
 
+    def note_undo(self, savepoint: OpenSavepoint) -> None:
+        if savepoint.owner is not None:
+            self.has_trusted_reads |= bool(savepoint.readers or savepoint.others)
+        else:
+            self.has_trusted_reads |= bool(savepoint.readers - {current_task()})
+
     def leave(self, block: OpenSavepoint) -> None:
         del self._stack[self._stack.index(block) :]
 
@@ -143,6 +154,7 @@ class OpenSavepoints:
             elif named:
                 position = self._stack.index(named[-1])
                 if command == "rollback":
+                    self.note_undo(named[-1])
                     lost = lost or named[-1].lost_work()
                     if any(one.settings for one in self._stack[position:]):
                         lost = RuntimeError("a ROLLBACK TO undid an open savepoint's settings")

@@ -78,6 +78,7 @@ class Savepoint:
             session.abort("tasks used the transaction's savepoints at once", error)
             return
         self._open.leave(savepoint)
+        self._open.note_undo(savepoint)
         if savepoint.has_only_others_writes and state.abort_cause is None:
             # There is nothing of the session's own to undo, so the others keep their work.
             session.release_savepoint(savepoint.name)

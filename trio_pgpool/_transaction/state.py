@@ -15,7 +15,16 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protect
 from .._config import BeginOptions, VirtualSession
 from .._errors import ConnectionLost, TransactionAborted, describe, is_retryable
 from .._protocol import Notices
-from .._session import Execution, FirstRow, Outcome, Session, WithoutRows, commit, traits_of
+from .._session import (
+    Execution,
+    FirstRow,
+    Outcome,
+    Session,
+    WithoutRows,
+    commit,
+    confirm_routines,
+    traits_of,
+)
 from .._sql import Sql, redact, resolve
 from .._supervisor import (
     Checkout,
@@ -308,6 +317,8 @@ class TransactionState:
                     )
                 if checkout.needs_cleanup:
                     await checkout.cleaned_up()
+                if self.savepoints and self.savepoints.has_trusted_reads:
+                    await confirm_routines(session)
                 if not session.has_begun:
                     await checkpoint()
                 elif unanswered := await commit(session, self._supervisor.limits.grace):
