@@ -238,7 +238,9 @@ async def test_an_export_streams_and_never_passes_for_complete(pg_dsn, pg_pool):
         insert into notes (tenant, title)  -- far more than the sockets' buffers hold
         select 'big', repeat('x', 20000) from generate_series(1, 2500)
     """)
-    exporting = f"{SESSIONS} and xact_start is not null"
+    # By its lock, since a look at the catalog is a transaction too.
+    readers = "select pid from pg_locks where relation = 'notes'::regclass"
+    exporting = f"{SESSIONS} and pid in ({readers})"
     big = {"headers": {"x-tenant": "big"}}
     async with service(pg_dsn) as (_, client):
         lines = (await client.get("/export")).text.splitlines()
