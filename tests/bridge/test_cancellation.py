@@ -196,6 +196,29 @@ def test_a_late_cancellation_from_anyio_spares_what_it_shields(portal, proxy, id
     assert ids() == [0, 1, 2]
 
 
+def test_a_tasks_cancellation_is_not_lost_among_those_of_anyio(portal, proxy, ids):
+    async def work(pool, scope):
+        with scope:
+            await in_a_block(pool, 1)
+        await asyncio.sleep(0)
+
+    async def main():
+        async with trio_pgpool.asyncio.open_pool(proxy.dsn, size=1, grace=30) as pool:
+            await in_a_call(pool, 0)
+            await assert_whole(pool)
+            hold, scope = portal.call(proxy.hold_reply, COMMIT), anyio.CancelScope()
+            task = asyncio.create_task(work(pool, scope))
+            await asyncio.to_thread(portal.call, hold.reached)
+            scope.cancel()
+            task.cancel()
+            portal.call(hold.release)
+            await asyncio.wait([task])
+            assert task.cancelled()
+
+    asyncio.run(main())
+    assert ids() == [0, 1]
+
+
 async def race(api, way, pool):
     """Writes that are cancelled at random moments. Gives those that were reported as stored."""
 

@@ -5,6 +5,7 @@ They may block, await asyncio, or use the pool, so they must not run in Trio's t
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections import deque
@@ -70,10 +71,9 @@ def _for_copy(call: Call, options: dict[str, Any]) -> dict[str, Any]:
     options = options.copy()
     if (output := options.get("output")) is not None:
         write = getattr(output, "write", output)
-        if inspect.iscoroutinefunction(write) and not call.is_async:
-            raise TypeError("trio_pgpool.sync cannot write to an async output")
         if is_callers(write) or callable(output):
-            options["output"] = lambda data: call.ask(lambda: write(data))
+            give = write if call.is_async else functools.partial(_write_blocking, write)
+            options["output"] = lambda data: call.ask(lambda: give(data))
     source = options.get("source")
     if source is not None and hasattr(source, "read"):
         if is_callers(source.read) and not hasattr(source, "encoding"):  # text is refused
@@ -83,6 +83,12 @@ def _for_copy(call: Call, options: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(records := options.get("records"), list | tuple) and _iterates(records):
         options["records"] = _Items(call, _taker(call, records, ITEMS_PER_STEP))
     return options
+
+
+def _write_blocking(write: Callable[[bytes], object], data: bytes) -> None:
+    if inspect.iscoroutine(result := write(data)):
+        result.close()
+        raise TypeError("trio_pgpool.sync cannot write to an async output")
 
 
 def _iterates(value: object) -> bool:

@@ -126,11 +126,13 @@ class AsyncioCall(Call):
             send()
         while True:
             if not (self._has_news or self.is_done):
-                self._future = self.loop.create_future()
+                self._future, earlier = self.loop.create_future(), task.cancelling()
                 try:
                     await self._future
                 except asyncio.CancelledError as cancellation:
                     self.cancelled(cancellation, requests)
+                    if task.cancelling() > earlier + 1:  # asyncio has merged another into AnyIO's
+                        self.cancelled(asyncio.CancelledError(), requests)
                     continue
                 except BaseException:  # the coroutine is being destroyed
                     self.cancel()
