@@ -16,6 +16,7 @@ from .primary import Primary
 # The token for when the primary cannot tell. No replica ever reaches it.
 PRIMARY_ONLY = "primary"
 _WAIT_FOR_A_SESSION = 0.5  # seconds; then a login of its own asks
+_PAUSE = 0.02
 
 
 class Sample(NamedTuple):
@@ -102,7 +103,8 @@ class PositionReader:
             await ask(member.login)
 
         with scope, self._errands.posted(errand):
-            await trio.sleep(_WAIT_FOR_A_SESSION)
+            with trio.move_on_after(_WAIT_FOR_A_SESSION):
+                await self._until_no_session_can_come()
             if login := await self._log_in():
                 try:
                     with contextlib.suppress(PoolError):
@@ -110,10 +112,14 @@ class PositionReader:
                 finally:
                     with trio.move_on_after(_WAIT_FOR_A_SESSION, shield=True):
                         await login.session.aclose()
-            # The server may be full or elsewhere, and a worker's session may yet turn up.
-            while self._primary.members or self._failover.has_pending_login:  # noqa: ASYNC110
-                await trio.sleep(_WAIT_FOR_A_SESSION)
+            await self._until_no_session_can_come()  # the server may be full, or elsewhere
         return sample
+
+    async def _until_no_session_can_come(self) -> None:
+        while True:
+            await trio.sleep(_PAUSE)  # first, so that a worker which was woken has begun its login
+            if not (self._primary.members or self._failover.has_pending_login):
+                return
 
     async def _log_in(self) -> Login | None:
         context, primary = self._context, self._primary
