@@ -7,6 +7,7 @@ import asyncpg
 import pytest
 
 from trio_pgpool import LaneError, open_lanes
+from trio_pgpool._config import replace_dsn
 
 COLUMNS = ["k", "v", "n"]
 TABLE = "create table t (k text primary key, v text, n int);"
@@ -271,3 +272,11 @@ async def test_an_ambiguous_or_missing_index_is_refused_at_entry(dsn, admin):
         with pytest.raises(ValueError, match=words):
             async with open_lanes(dsn, "t", COLUMNS, on_conflict="update", conflict_columns=key):
                 pytest.fail("the block must not start")
+
+
+async def test_a_role_that_may_not_read_the_routines_can_upsert(admin, pg_dsn, role):
+    await admin.execute(f"{TABLE} grant all on t to {role}; revoke select on pg_proc from public")
+    dsn = replace_dsn(pg_dsn, user=role, password="first")
+    async with open_lanes(dsn, "t", COLUMNS, on_conflict="update") as lanes:
+        await lanes.send_many([("a", "x", 1), ("a", "y", 2)])
+    assert await admin.fetch(TAKE_ALL) == [("a", "y", 2)]

@@ -168,3 +168,13 @@ async def test_add_all_refuses_what_one_add_refuses(engine, admin, kind):
         await session.commit()
     rows = await admin.fetch("select code, amount::text from coded order by id")
     assert list(map(tuple, rows)) == [("abc", "1.08"), (None, "1.08")]
+
+
+@pytest.mark.parametrize("kind", [sa.REAL(), sa.Float(24), sa.Float(53)])
+async def test_an_array_of_floats_is_compared_as_its_own_type(engine, kind):
+    table = sa.Table("scores", sa.MetaData(), sa.Column("all", pg.ARRAY(kind)))
+    async with engine.begin() as connection:
+        await connection.run_sync(table.create)
+        await connection.execute(table.insert().values(all=[0.5]))
+        found = select(table).where(table.c.all.contains([0.5]), table.c.all == [0.5])
+        assert await connection.scalar(found) == [0.5]

@@ -99,6 +99,8 @@ _DEPENDENCIES = """
     JOIN pg_catalog.pg_language l ON l.oid = prolang
     WHERE provolatile <> 'i' AND lanname NOT IN ('c', 'internal')
 """
+_MAY_READ_ROUTINES = "SELECT pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'SELECT')"
+_UNKNOWN_DEPENDENCY: dict[str, Any] = {"needs_own_statement": True, "columns": None}
 
 
 class KeyColumn(NamedTuple):
@@ -184,9 +186,10 @@ async def find_target(
     # A column that the index has only inside an expression can differ between equal keys.
     updated = all_but(arbiters[0].bare_columns)
     changing = {*updated, *generated} if updated else set()
+    may_ask = await look_up(session, _MAY_READ_ROUTINES) == [["t"]]
     dependencies = [
         found
-        for found in await ask(_DEPENDENCIES)
+        for found in (await ask(_DEPENDENCIES) if may_ask else [_UNKNOWN_DEPENDENCY])
         if found["columns"] is None or not changing.isdisjoint(found["columns"])
     ]
     in_order = (

@@ -20,10 +20,11 @@ _INTERVAL_FIELDS = r"(?: (?:year|month|day|hour|minute|second|to))*"
 _BARE_TYPES = [
     (re.compile(rf"(?:{pattern})(?=$|\[| with| collate)", re.IGNORECASE), bare)
     for pattern, bare in [
-        (rf"(numeric|decimal|float|timestamp|timestamptz|time|timetz){_MODIFIER}", r"\1"),
+        (rf"(numeric|decimal|timestamp|timestamptz|time|timetz){_MODIFIER}", r"\1"),
         (rf"(varchar|character varying|varbit|bit varying){_MODIFIER}", r"\1"),
         (rf"interval{_INTERVAL_FIELDS}(?:{_MODIFIER})?", "INTERVAL"),
-        ("real", "FLOAT"),
+        # An array stays as it is, since no operator takes both a real[] and a float8[].
+        (rf"(?:real|float{_MODIFIER})(?!\[)", "FLOAT"),
         # Without a length, CHAR and BIT mean a length of one.
         (rf"(?:n?char|character)(?:{_MODIFIER})?", "BPCHAR"),
         (rf"bit(?:{_MODIFIER})?", '"bit"'),
