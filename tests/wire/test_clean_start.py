@@ -91,6 +91,22 @@ async def test_each_kind_of_call_begins_clean(sharing, admin):
     assert await stored(admin) == [1, 2, 3, 4, 5, 6, 7]
 
 
+async def test_a_script_is_not_read_by_another_clients_rules(pg_dsn, admin):
+    """Unlike PgBouncer, this pooler does not put these two settings right for each client."""
+    async with (
+        open_fault_proxy(pg_dsn, imitate="pooler") as proxy,
+        open_pool(proxy.dsn, size=1) as pool,
+        client_of(proxy.dsn) as other,
+    ):
+        for number, note in enumerate(["é", r"C:\new"]):
+            await all_idle(pool)
+            await other.send("set client_encoding = latin1; set standard_conforming_strings = off")
+            assert b"E" not in await other.answer()
+            script = f"select; insert into items values ({number}, '{note}')"
+            await pool.execute(script, autocommit=True)
+            assert await admin.fetchval("select note from items where id = $1", number) == note
+
+
 async def test_another_clients_lock_and_cursor_are_not_taken_for_ours(sharing, admin):
     await admin.execute("create function unlabelled() returns int language sql as 'select 1'")
     async with sharing() as (pool, litter, _):

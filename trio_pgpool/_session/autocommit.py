@@ -62,6 +62,10 @@ class _Autocommit(Execution):
         elif self._traits.statements <= 1:
             request = messages.command(self._sql) + messages.SYNC
         else:
+            # The server decodes the whole text and finds its literals before it runs any of it.
+            if "\\" in self._sql or not self._sql.isascii():
+                begin = commands.command(BEGIN_READ_COMMITTED)  # which keeps the session for us
+                await send_alone(self._session, route.clean_start + begin)
             self._before, self._prefix = NO_COMMANDS, route.clean_start_in_script
             request = messages.query(self._prefix + self._sql)
         return (await self._send_with_reset(request, ())).last_tag
