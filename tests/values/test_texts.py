@@ -70,7 +70,7 @@ async def test_bad_text_is_refused(pool, dsn):
                 await way(pool, dsn, [(0, None), (1, value)])
             assert await take_texts(pool) == []
     for kind, values, words in [
-        ("interval day", ["3", "1 year 3"], "no unit"),
+        ("interval day", ["3", "1 year 3", "1 year,3", "3,"], "no unit"),
         ("date", ["epoch\0"], "NUL"),
         ("int4multirange", [[""], ["[1,2),[3,4)"]], "one range"),
     ]:

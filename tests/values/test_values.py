@@ -72,7 +72,9 @@ async def test_what_would_be_bent_is_refused(admin, pg_dsn):
 
 async def test_numpys_scalars(admin, pg_dsn):
     numpy = pytest.importorskip("numpy")
-    await check_refused(admin, pg_dsn, "bytea", [numpy.array([b"a"], dtype=object)])
+    await check_refused(
+        admin, pg_dsn, "bytea", [numpy.array([b"a"], dtype=object), numpy.zeros(1, [("a", "O")])]
+    )
     await check_stored(admin, pg_dsn, "int", [numpy.int8(4), numpy.float32(5)], ["4", "5"])
     await check_stored(admin, pg_dsn, "numeric[]", [numpy.array([[0.1], [2]])], ["{{0.1},{2.0}}"])
     await check_stored(admin, pg_dsn, "bool[]", [numpy.array([True, False])], ["{t,f}"])

@@ -56,7 +56,8 @@ def to_bytes(value: Any) -> bytes:
     # NumPy's strings and numbers offer their memory too.
     if isinstance(value, str) or not (view := memoryview(value)).ndim:
         raise TypeError(f"a bytes-like object is required, not {type(value).__name__!r}")
-    if view.format == "O":  # its memory holds only their addresses
+    # Such items are addresses. A record's format has its fields' names between colons.
+    if not set("OPz&").isdisjoint("".join(view.format.split(":")[::2])):
         raise TypeError("a bytes-like object is required, not an array of Python objects")
     return view.tobytes()
 

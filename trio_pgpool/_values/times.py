@@ -32,7 +32,10 @@ _DAY = 86_400_000_000
 _DATES = {1: (2**31 - 1,), -1: (-(2**31),)}
 _STAMPS = {1: (2**63 - 1,), -1: (-(2**63),)}
 _INTERVALS = {sign: _DATES[sign] * 2 + _STAMPS[sign] for sign in (1, -1)}
-_ENDS_WITHOUT_UNIT = re.compile(r"(?:^|[\s@])[+-]?[0-9.]+\s*(?:ago\s*)?$", re.IGNORECASE)
+_SPACE = r"[^\w:.+-]"  # the server passes over other punctuation too
+_ENDS_WITHOUT_UNIT = re.compile(
+    rf"(?:^|{_SPACE})[+-]?[0-9.]+{_SPACE}*(?:ago{_SPACE}*)?$", re.IGNORECASE
+)
 
 
 class InfiniteDate(date):
