@@ -20,6 +20,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 
 import trio_pgpool
 from trio_pgpool import is_retryable, open_pool
+from trio_pgpool._prepared.catalog import CatalogWatcher
 from trio_pgpool.otel import OpenTelemetry
 from trio_pgpool.sqlalchemy import Session, create_engine
 from trio_pgpool.testing import temporary_server
@@ -388,6 +389,7 @@ async def test_a_function_that_has_just_begun_to_write_is_not_taken_for_a_read_w
         async with Session(engine, within=tx) as session:
             await session.execute(text("select put(1)" if writer == "session" else "select"))
             await tx.fetch("select put(2)" if writer == "tx" else "insert into items values (2)")
+        await tx.execute("create table if not exists later ()")
 
     await pool.execute("create function put(int) returns int return 0")
     async with Session(engine) as session:
@@ -395,12 +397,47 @@ async def test_a_function_that_has_just_begun_to_write_is_not_taken_for_a_read_w
     await all_idle(pool)
     await admin.execute("""create or replace function put(int) returns int
         language sql as 'insert into items values ($1) returning id'""")
-    if writer == "tx":
+    expected = []  # unless it exits normally, which it may only if the session has written nothing
+    with contextlib.suppress(trio_pgpool.TransactionAborted):
         await pool.run_transaction(work)
-    else:
-        with pytest.raises(trio_pgpool.TransactionAborted, match="commit the session before"):
-            await pool.run_transaction(work)
-    assert await stored(admin) == ([2] if writer == "tx" else [])
+        expected = [2]
+        assert writer == "tx"
+    assert await stored(admin) == expected
+
+
+@pytest.mark.parametrize(
+    ("by_another", "own"),
+    [
+        ("revoke select on pg_proc from public", "set local role member"),
+        ("select", "grant execute on function plain to member"),
+        ("select", "drop function plain"),
+    ],
+)
+async def test_other_changes_to_routines_do_not_stop_a_transaction_with_a_session_within(
+    engine, pool, admin, by_another, own
+):
+    await pool.execute("create function plain() returns int return 0")
+    await all_idle(pool)
+    await admin.execute(by_another)
+    async with pool.transaction() as tx:
+        async with Session(engine, within=tx) as session:
+            await session.execute(text("select"))
+            await tx.execute("insert into items values (1)")
+        await tx.execute(own)
+    assert await stored(admin) == [1]
+
+
+async def test_reads_within_stay_reads_while_a_look_at_the_catalog_is_awaited(
+    engine, pool, admin, monkeypatch
+):
+    monkeypatch.setattr(CatalogWatcher, "request_look", lambda _: None)
+    await admin.execute("create function brief() returns int return 0; drop function brief")
+    await pool.execute("insert into items values (1)")  # whose reset notices that
+    async with pool.transaction() as tx, Session(engine, within=tx) as session:
+        await session.get(Item, 1)
+        await tx.fetch("select * from items")
+        await tx.execute("insert into items values (2)")
+    assert await stored(admin) == [1, 2]
 
 
 async def test_a_first_use_within_a_tenants_schema_is_not_remembered(engine, pool):

@@ -328,15 +328,19 @@ async def test_a_setting_that_a_new_function_makes_lasts(engine, name, body, com
         ("set app.tenant = ''", "show app.tenant", "reset app.tenant"),
         ("select leave()", "show app.tenant", "reset all"),
         ("set role none", "select current_user", "reset role"),
+        ("set role none", "select current_user", "select restore()"),
+        ("set app.tenant = 'b'", "show app.tenant", "select restore()"),
+        ("set app.tenant = 'b'", "show app.tenant", "do $$ begin reset all; end $$"),
         ("set session authorization postgres", "select current_user", "reset role"),
     ],
 )
 async def test_a_set_to_the_default_overrides_an_option_until_a_reset(
     engine, pool, user, change, question, reset
 ):
-    await pool.execute(
-        "create function leave() returns text as $$ set app.tenant = ''; select '' $$ language sql"
-    )
+    await pool.execute("""
+        create function leave() returns void language sql as $$ set app.tenant = '' $$;
+        create function restore() returns void language sql as $$ reset app.tenant; reset role $$
+    """)
     async with user(engine, **tenant("a")) as one:
         by_option = await one.scalar(text(question))
         await one.execute(text(change))

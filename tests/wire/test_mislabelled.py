@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import re
 
 import pytest
 import trio
@@ -225,6 +226,7 @@ HELPERS = f"""
     create function "🐘"() returns text stable return current_user;
     create function owns(int, label) returns bool stable return current_user = 'boss';
     create operator <=> (function = owns, leftarg = int, rightarg = label);
+    create function {"x" * 63}(items) returns text stable return current_user;
     create operator ~~ (function = owns, leftarg = int, rightarg = label);
     create extension pg_trgm; create extension unaccent; create extension citext;
 """
@@ -256,6 +258,8 @@ WRONG = {
     "signed": "select 1<=>-tenant_id",
     "commented": "select @#/* no space */-1",
     "like": "select 1 like null",
+    "long_column": f"select i.{'x' * 63} from unnest(null::items[]) i",
+    "assigned": "select f(x:=@#'app.tenant')",
 }
 HONEST = {
     "parameter": "select (tenant_id % 16)::text",
@@ -292,6 +296,17 @@ async def test_exactly_the_mislabelled_functions_are_named(trusting, pg_dsn, oth
     named = caplog.text.partition("the current user: ")[2].partition(".")[0].split(", ")
     expected = [*WRONG, "dynamic", "standard"]
     assert named == sorted(f"wrong_{name}" for name in expected)
+
+
+async def test_only_a_keyword_that_compares_counts_as_an_operator(trusting, pg_dsn, other, caplog):
+    wrong = {"case": "select case 1 when null then 2 end", "list": "select 1 in (null)"}
+    honest = {"case": "select case when position('a' in note) > 0 then 1 end"}
+    helpers = HELPERS.partition("create extension")[0]
+    await other(f"""{helpers} create operator = (function = owns, leftarg = int, rightarg = label);
+        {immutable("wrong", wrong)} {immutable("honest", honest)}""")
+    async with open_pool(pg_dsn, size=1) as pool:
+        await all_idle(pool)
+    assert re.findall(r"(?:wrong|honest)_\w+", caplog.text) == ["wrong_case", "wrong_list"]
 
 
 SEEDS = """

@@ -46,6 +46,7 @@ async def test_session_state_serves_the_rest_of_its_call(pool):
     _, secrets = await pool.batch([tenant, Statement("select secret from secrets")], role="member")
     assert secrets.rows == [("of a",)]
     assert await pool.fetchval("select set_config('app.x', current_user, true) = current_user")
+    assert await pool.fetchrow("select set_config('app.x', '1', false), abs(-2)") == ("1", 2)
     assert await stored(pool) == [1]
 
 

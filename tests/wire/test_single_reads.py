@@ -121,8 +121,13 @@ async def test_new_sql_that_calls_a_function_which_has_just_begun_to_write(
             create view inside.told as select tell(current_setting('app.n')::int);
             create view as_xml as select schema_to_xml('inside', true, true, '')""",
         ),
+        (
+            "select a, $1::int from crossed",
+            """create extension tablefunc; create view crossed as select * from crosstab(
+                'select 1, 2, tell(' || current_setting('app.n') || ')') as (a int, b int)""",
+        ),
     ],
-    ids=["function", "domain", "crosstab", "long name", "escaped name", "xml"],
+    ids=["function", "domain", "crosstab", "long name", "escaped name", "xml", "crosstab's view"],
 )
 async def test_a_cancelled_select_notifies_nobody(proxy, pg_dsn, admin, other, sql, more):
     await other(FUNCTIONS.partition("create operator")[0] + more)

@@ -7,6 +7,6 @@ of one database share a `Database`, whose `CatalogWatcher` says when to look at 
 from .catalog import CatalogWatcher, Look, Owner
 from .database import Database, Databases, Described
 from .probe import new_probe
-from .queries import CHECKSUM, IDENTITY
+from .queries import HAS_NEW_ROUTINE, HAS_WRITTEN, IDENTITY
 from .stale import ReadNotCommitted, raise_if_stale, stale
 from .statements import Context, PreparedStatement, StatementCache

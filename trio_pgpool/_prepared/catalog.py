@@ -60,6 +60,8 @@ class CatalogWatcher:
     ) -> None:
         # When the look that gave the result below was sent. It saw all that was committed by then.
         self.read_at = -math.inf
+        # That look's checksum, and the oldest transaction that it may have missed.
+        self.scan: tuple[str, str] | None = None
         self.current_until = -math.inf  # after this the next look is overdue
         self.look_at = -math.inf  # when the next look is due; never, while one is under way
         self.routines = RoutineCatalog(BuiltIns([]))
@@ -113,7 +115,7 @@ class CatalogWatcher:
         self.request_look()
         self.current_until, self._migrated_at = -math.inf, self._requested_at
         if ran_ddl or self.routines.may_outlast_reset:
-            self.read_at, self._ddl_at = -math.inf, self._requested_at
+            self.read_at, self.scan, self._ddl_at = -math.inf, None, self._requested_at
         self.copied_types.follow(self.copied_types.columns | copied_columns)
         if self.copied_types.columns:
             self.copied_types.check_again_at(-math.inf)
@@ -121,10 +123,6 @@ class CatalogWatcher:
     def note_custom_settings(self, names: Set[str]) -> None:
         """A migration has made routines that may set these, and they can run before a look."""
         self.routines.custom_settings.update(names)
-
-    def checksum_of(self, effects: Effects) -> str:
-        """That of the routines from which these follow. Empty if newer ones have been found."""
-        return self._checksum if effects is self.effects and self._dependents else ""
 
     def start_look(self, *, only_types: bool) -> Look:
         """Pass it to `finish_look` or `look_failed`, whatever happens."""
@@ -225,7 +223,7 @@ class CatalogWatcher:
             return
         self._warning = ""
         if is_complete and look.started_at > self._ddl_at:
-            self.read_at = look.started_at
+            self.read_at, self.scan = look.started_at, (self._checksum, str(self._horizon % 2**32))
         if is_complete and look.started_at > self._migrated_at:
             self.current_until = max(
                 look.started_at + LOOK_INTERVAL, self.look_at + LOOK_INTERVAL / 4 + 2 * cost

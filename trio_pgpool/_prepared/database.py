@@ -46,7 +46,7 @@ class Database:
 
     def add_traits(self, key: Hashable, sql: str, traits: SqlTraits) -> None:
         names = len(traits.names) + len(traits.names_in_code)
-        self.traits.put(key, traits, 1500 + len(sql) + 100 * names)
+        self.traits.put(key, traits, 2000 + len(sql) + 100 * names)
 
     def forget(self) -> None:
         """A description or a type has turned out stale, so others may be too."""

@@ -59,12 +59,29 @@ _BODY_THAT_SETS = """CASE
     THEN pg_get_function_sqlbody(p.oid) END"""
 
 CHECKSUM = f"""
-    SELECT 'checksum' AS kind, count(*) || ' ' || coalesce(sum(hashtext(xmin::text)), 0) AS value
+    SELECT 'checksum' AS kind, pg_catalog.concat(
+        pg_catalog.count(*), ' ', pg_catalog.sum(pg_catalog.hashtext(xmin::text))) AS value
     FROM (
-        SELECT xmin FROM pg_proc WHERE {_ADDED}
-        UNION ALL SELECT xmin FROM pg_operator WHERE {_ADDED}
-        UNION ALL SELECT xmin FROM pg_cast WHERE {_ADDED}
+        SELECT xmin FROM pg_catalog.pg_proc WHERE {_ADDED}
+        UNION ALL SELECT xmin FROM pg_catalog.pg_operator WHERE {_ADDED}
+        UNION ALL SELECT xmin FROM pg_catalog.pg_cast WHERE {_ADDED}
     ) versions
+"""
+
+# These two run inside a user's transaction. The first gives a row if that has written, and its role
+# may ask the second. The second gives one if the checksum is no longer $1, and a routine comes from
+# the transaction $2 or a later one. An age of zero or less leaves out the transaction's own.
+HAS_WRITTEN = """
+    SELECT 1 WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL
+        AND pg_catalog.has_table_privilege('pg_catalog.pg_proc', 'SELECT')
+        AND pg_catalog.has_table_privilege('pg_catalog.pg_operator', 'SELECT')
+        AND pg_catalog.has_table_privilege('pg_catalog.pg_cast', 'SELECT')
+"""
+HAS_NEW_ROUTINE = f"""
+    SELECT 1 FROM ({CHECKSUM}) checksum WHERE value <> $1 AND EXISTS (
+        SELECT FROM pg_catalog.pg_proc
+        WHERE {_ADDED} AND pg_catalog.age(xmin) BETWEEN 1 AND pg_catalog.age($2::xid)
+            AND NOT pg_catalog.pg_is_other_temp_schema(pronamespace))
 """
 
 # That checksum, and the routines themselves unless it is $1. Those that are alike in several
@@ -122,7 +139,7 @@ _UNREAD = """(age(xmin) <= (SELECT age($2::xid)) AND age(xmin) >= 0
     OR $2 = '0' OR oid = ANY ($3::oid[]))"""
 
 # The tables, views and domains that lead to a foreign table, to one of the routines in $1, or to a
-# built-in function that is named in $5, or is volatile and not among the harmless ones in $4.
+# function that is named in $5, or is built in, volatile and not among the harmless ones in $4.
 # `pg_depend` does not record built-ins, so parse trees are searched for them. After the first time,
 # only those trees are read that were written since the transaction $2, and those in $3, where one
 # was found before.
@@ -136,9 +153,9 @@ DEPENDENTS = f"""
         SELECT class, id, split_part(piece, ' ', 1)::oid
         FROM trees, string_to_table(tree, ':funcid ') piece
         WHERE split_part(piece, ' ', 1) IN (
-            SELECT oid::text FROM pg_proc WHERE NOT {_ADDED} AND (
-                provolatile = 'v' AND proname <> ALL ($4::name[])
-                OR provolatile = 's' AND proname = ANY ($5::name[]))) IS TRUE
+            SELECT oid::text FROM pg_proc
+            WHERE NOT {_ADDED} AND provolatile = 'v' AND proname <> ALL ($4::name[])
+            UNION ALL SELECT oid::text FROM pg_proc WHERE proname = ANY ($5::name[])) IS TRUE
     ), dependencies (class, id, function) AS (
         SELECT classid, objid, function FROM unnest($1::oid[]) function, LATERAL (
             SELECT classid, objid FROM pg_depend

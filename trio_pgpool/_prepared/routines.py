@@ -283,7 +283,7 @@ class RoutineCatalog:
 def _read_body(text: str, *, is_sql: bool) -> Steps[_Body]:
     names, effects = yield from read_body(text, is_sql=is_sql)
     found = yield from find_references(text, is_sql=is_sql)
-    if not names.isdisjoint(("execute", "notify")):
+    if not names.isdisjoint(("execute", "notify", "uescape")):
         effects |= Effect.VOLATILE
     # In another language, `user` is an ordinary word.
     keywords = found.keywords if is_sql else found.keywords - {"user"}

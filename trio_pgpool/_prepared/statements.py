@@ -181,6 +181,7 @@ class StatementCache:
         if not catalog.has_served:
             catalog.note_served()
         self.knows_routines = catalog.read_at > self._routines_changed_at
+        self.scan = catalog.scan  # by which its reads are judged
         self.has_planned = False  # a query has run, or is about to
         self.has_snapshot = False  # one has run before the SQL that was noted last
         self.watched_schema = ""  # the reset tells if one of this name has come onto the path

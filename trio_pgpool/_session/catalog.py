@@ -6,17 +6,21 @@ import asyncpg
 import trio
 
 from .._errors import describe
-from .._prepared import CHECKSUM, IDENTITY, Databases, StatementCache, new_probe, stale
+from .._prepared import (
+    HAS_NEW_ROUTINE,
+    HAS_WRITTEN,
+    IDENTITY,
+    Databases,
+    StatementCache,
+    new_probe,
+    stale,
+)
 from .._protocol import Flight, messages
 from .._routes import ON_PRIMARY
-from .._sql import Effect
 from .session import Session
 
 _DEFAULTS = f"{ON_PRIMARY}SELECT pg_catalog.current_setting('search_path'), current_user"
 _NO_PROBE = "false"
-_WROTE_BESIDE_NEW_ROUTINES = f"""{ON_PRIMARY}SELECT 1 WHERE CASE
-    WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL
-    THEN (SELECT value FROM ({CHECKSUM}) checksum) <> $1 END"""
 
 
 async def join_database(
@@ -70,13 +74,14 @@ async def confirm_routines(session: Session) -> None:
 
     The probe cannot tell, since behind a pooler it also fires when nothing has changed.
     """
-    effects = session.statements.effects
-    if Effect.VOLATILE in effects.of_any_query:  # nothing is taken for a read
-        return
-    checksum, before = session.statements.catalog.checksum_of(effects), session.take_preamble()
-    question = messages.command(_WROTE_BESIDE_NEW_ROUTINES, checksum)
-    flight = Flight(before.request + question + messages.SYNC, before, interruptible=True)
-    if (await session.ask("prepare", flight)).text_rows:
+
+    async def has_row(sql: str, *values: str) -> bool:
+        before = session.take_preamble()
+        request = before.request + messages.command(ON_PRIMARY + sql, *values) + messages.SYNC
+        return bool((await session.ask("prepare", Flight(request, before))).text_rows)
+
+    scan = session.statements.scan
+    if scan and await has_row(HAS_WRITTEN) and await has_row(HAS_NEW_ROUTINE, *scan):
         raise stale("a function has just changed, so a savepoint's rollback may have hit a write")
 
 

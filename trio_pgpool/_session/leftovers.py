@@ -82,7 +82,7 @@ class Leftovers:
 
     def __init__(self, options: BeginOptions) -> None:
         self._options = options
-        self._may_lock = self._may_set = self._may_hide_table = False
+        self._may_lock = self._may_set = self._may_reset = self._may_hide_table = False
         self._shows_lock = self._shows_set = False  # the text itself does, and not only a routine
         self._may_set_by_variable = self._shows_set_by_variable = False
         self._custom_names = {name for name in options.settings if "." in name}
@@ -98,6 +98,7 @@ class Leftovers:
         self._may_hide_table |= traits.makes_temporary
         if Effect.SETS_SESSION in effects:
             self._may_set = True
+            self._may_reset |= Effect.RESETS in effects
             self._shows_set |= Effect.SETS_SESSION in traits.effects
             self._may_set_by_variable |= Effect.SETS_BY_VARIABLE in effects
             self._shows_set_by_variable |= Effect.SETS_BY_VARIABLE in traits.effects
@@ -161,8 +162,9 @@ class Leftovers:
         applied, lasting = self._options.settings, {}
         for name, value in (found["now"] | found["set"]).items():
             # Even the default value overrides an option, unless a RESET has asked for the option.
-            # A routine's own commands are not seen, and only its clearing of a tenant is kept.
-            is_set = self._is_set.get(name, "." in name or virtual.settings.get(name) == value)
+            # Of a routine's SETs, we keep only one that clears a custom setting, such as a tenant.
+            may_be_set = "." in name or virtual.settings.get(name) == value
+            is_set = self._is_set.get(name, may_be_set and not self._may_reset)
             overrides_option = name in applied and is_set
             is_unchanged_option = value == applied.get(name) and name not in virtual.settings
             if (value != defaults.get(name) or overrides_option) and not is_unchanged_option:

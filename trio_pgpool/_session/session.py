@@ -62,9 +62,11 @@ class Session(Listener):
         self.has_ended = False  # its COMMIT, ROLLBACK or autocommit statement is sent
         self.executions = 0  # the flights so far that have run the user's SQL
         self.writes = 0  # those of them that may have written
+        self.likely_writes = 0  # less those that are reads unless a routine has just changed
         self.has_only_read = True  # it is proven that COMMIT would store nothing, and cannot fail
         self.scope: Hashable = ()  # all that a statement's description depends on, but for its SQL
         self._notices: Notices | None = None
+        self._noted_only_reads: bool | None = None  # for the next flight, by an outdated catalog
         self._broke_in_transaction = False
         self._is_migrating = False  # its ending is on its way, and will change the schema
         self._owed = self.stream.replies.owed
@@ -98,6 +100,8 @@ class Session(Listener):
                 self.has_only_read = False
             if event in _MAY_WRITE:
                 self.writes += 1
+                self.likely_writes += not self._noted_only_reads
+            self._noted_only_reads = None
         if event in _END:
             self.has_ended = True
         self._owed.append(flight)
@@ -248,7 +252,8 @@ class Session(Listener):
             self.codec.decode_json_by(None if virtual is None else virtual.json_loads)
         self.current = current = CurrentTransaction(options, is_single_call=is_single_call)
         self.has_begun = self.has_ended = False
-        self.executions = self.writes = 0
+        self.executions = self.writes = self.likely_writes = 0
+        self._noted_only_reads = None
         self.has_only_read, self._notices = options.fence is None, notices
         self.scope = self._scope_with_settings() if current.context else self._plain_scope
         self.statements.begin(options.settings, current.context)
@@ -263,6 +268,10 @@ class Session(Listener):
         """SQL is about to run that reaches these effects by its names."""
         self.current.note(sql, traits, reached, self._catalog.copied_types.tables)
         self.statements.note(traits, traits.effects | reached)
+        if not self.statements.knows_routines and self._noted_only_reads is not False:
+            self._noted_only_reads = bool(self.statements.scan and traits.is_read) and not (
+                traits.effects or self.current.ran_ddl or self._catalog.effects.of(traits)
+            )
 
     def expect_batch(self, size: int) -> None:
         self.current.expect_batch(size)

@@ -20,6 +20,7 @@ class Effect(enum.IntFlag):
     UNLOCKS_SESSION = enum.auto()
     SETS_SESSION = enum.auto()  # it changes a setting beyond its transaction
     SETS_BY_VARIABLE = enum.auto()  # and that setting's name may come from a table
+    RESETS = enum.auto()  # or it may do so by RESET, in a body whose commands we do not follow
     CHANGES_SETTING = enum.auto()  # for however long, so that the tenant may now be another
 
 
@@ -35,6 +36,7 @@ _SIGNS = {
         rf"|{_START}(?:re)?set\s++{_SCOPE}\w++(?!\s*\.|\s+\w+\s*\.)"
     ),
     Effect.CHANGES_SETTING: re.compile(rf'\bset_config"?\s*\(|{_START}(?:re)?set\s'),
+    Effect.RESETS: re.compile(rf"{_START}reset\s"),
     Effect.CHANGES_SCHEMA: re.compile(rf"\b(?:create\s++(?!{_TEMPORARY})|alter\s|drop\s)"),
     Effect.OUTLASTS_RESET: re.compile(
         rf"\b(?:prepare\s|deallocate\s|setseed\b|set\s++{_SCOPE}seed\b|set_config\s*\(\s*'+seed')"
@@ -120,6 +122,6 @@ def read_body(body: str, is_sql: bool) -> Steps[tuple[set[str], Effect]]:
     if is_sql and "execute" not in names:
         effects = body_effects(" ".join(code))
     else:
-        names.update(map(as_name, _WORD.findall(body)))
+        names.update(map(as_name, set(_WORD.findall(body))))
         effects = body_effects(" ".join(words) or body)
     return names, effects | variable_name_effect(body) if "set_config" in names else effects

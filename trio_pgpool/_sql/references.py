@@ -9,8 +9,10 @@ from .bodies import as_name
 from .lexer import tokens
 
 _OPERATOR = re.compile(r"[-+*/<>=~!@#%^&|`?]+")
-_OPERATORS_OF_KEYWORD = {
-    **dict.fromkeys(["case", "distinct", "in", "natural", "nullif", "using"], ("=", "<>")),
+_IMPLIED_OPERATORS = {
+    **dict.fromkeys(["distinct from", "in (", "natural", "nullif (", "using ("], ("=", "<>")),
+    "case": ("=",),
+    "case when": (),
     "between": ("<", "<=", ">", ">="),
     "ilike": ("~~*", "!~~*"),
     "like": ("~~", "!~~"),
@@ -47,11 +49,15 @@ class _Parentheses:
 
 def _operators(gap: str) -> Iterator[str]:
     """As PostgreSQL splits them: in `1<=>-1`, the minus is an operator of its own."""
-    for run in _OPERATOR.findall(gap):
+    for run in _OPERATOR.findall(gap.replace(":=", " ")):
         first = run.rstrip("+-") if set(run) <= set("+-*/<>=") else run
         if first:
             yield "<>" if first == "!=" else first
         yield from run[len(first) :]
+
+
+def _implied_operators(keyword: str, following: str) -> tuple[str, ...]:
+    return _IMPLIED_OPERATORS.get(f"{keyword} {following}", _IMPLIED_OPERATORS.get(keyword, ()))
 
 
 def find_references(body: str, *, is_sql: bool) -> Steps[References]:
@@ -85,7 +91,7 @@ def find_references(body: str, *, is_sql: bool) -> Steps[References]:
             keyword = "name"  # these are not reserved, so a table may be called that
         if kind == "word":
             found.keywords.add(keyword)
-            found.calls.update(_OPERATORS_OF_KEYWORD.get(keyword, ()))
+            found.calls.update(_implied_operators(keyword, next_text))
             found.shows_setting |= text == "show" and previous in _BEFORE_COMMAND
 
         if text == "(":
@@ -113,9 +119,9 @@ def find_references(body: str, *, is_sql: bool) -> Steps[References]:
             if is_call:
                 found.calls.add(name)
             if gap.endswith(("::", ".")) or previous == "as":
-                found.calls.add(f"::{name}")
+                found.calls.add(as_name(f"::{name}"))
             if gap.endswith("."):
-                found.calls.add(f".{name}")
+                found.calls.add(as_name(f".{name}"))
             if keyword not in ("materialized", "not"):
                 level.last_name = name
             if expects_table and next_gap != ".":

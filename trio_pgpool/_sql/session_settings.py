@@ -13,7 +13,8 @@ _SET_CONFIG = re.compile(r'\bset_config"?\s*(?=\()')
 _LITERAL_NAME = re.compile(r"\(\s*e?'+([\w.$]+)'+\s*(?:::\s*\w+\s*)?,")
 # Where a command can start in a routine. Dynamic SQL is in strings.
 _SET = re.compile(
-    r"""(?:^|[;'$]|\(\s*"|--[^\n]*+|\*/|\b(?:begin|then|else|loop))\s*(?:re)?set\s++
+    r"""(?:^|[;'$]|\(\s*"|(?m:^)(?>[^\n]*?--)[^\n]*+|\*/|\b(?:begin|then|else|loop))
+    \s*(?:re)?set\s++
     (?!(?:local|transaction|constraints)\b)(?>session\s+)?+
     ("?\w[\w$"]*(?>\s*\.\s*[\w$"]+)*+(?!\.))?""",
     re.VERBOSE,

@@ -102,14 +102,15 @@ class SqlTraits:
     leaves_state: bool = False  # on its session, once its transaction has ended
     has_parameters: bool = False  # outside the definition of a routine or a statement
     names: set[str] = field(default_factory=set)  # all that could name something
-    names_in_code: frozenset[str] = frozenset()  # likewise, in the bodies of its DO blocks
+    names_in_code: set[str] = field(default_factory=set)  # likewise, in its DO blocks
     # What it returns to the default: the last part of each name, or "all".
     resets: set[str] = field(default_factory=set)
     # For each setting that it changes for the session: was its last command a SET, or a RESET?
     session_settings: dict[str, bool] = field(default_factory=dict)
     savepoints: list[tuple[str, str]] = field(default_factory=list)  # each command, with its name
-    copied_columns: tuple[tuple[str, str], ...] = ()  # by %TYPE, in the routines that it makes
-    custom_settings: frozenset[str] = frozenset()  # that those routines may set for the session
+    # What the routines that it makes copy by %TYPE, and may set for the session.
+    copied_columns: set[tuple[str, str]] = field(default_factory=set)
+    custom_settings: set[str] = field(default_factory=set)
     ends: list[int] = field(default_factory=list)  # where each statement ends
 
 
@@ -131,7 +132,7 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
         raise ValueError("sql holds a NUL character, which PostgreSQL cannot receive")
     traits = SqlTraits(cacheable=len(sql) <= LONGEST_CACHED)
     words: list[str] = []  # of the current statement, in lower case; of a long one, both ends
-    depth, next_pause = 0, BYTES_PER_STEP
+    depth, last_end, next_pause = 0, 0, BYTES_PER_STEP
     in_body = False  # of a BEGIN ATOMIC routine, whose semicolons do not end its CREATE
     in_conflict_target = False
     calls: set[str] = set()  # the current statement's names, less its aliases
@@ -170,6 +171,7 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             last_name = exact_name(sql[start:end])
             traits.names.add(name := last_name.lower())
             is_bare_alias = words[0] == "select" and words[-2:-1] == [")"] and not depth
+            is_bare_alias = is_bare_alias and not sql[last_end:start].strip()  # such as a comma
             if words[-2:-1] != ["as"] and not is_bare_alias:
                 calls.add(name)
             traits.unlocks += name in _UNLOCKS
@@ -189,14 +191,13 @@ def classify(sql: str, standard_strings: bool = True) -> Steps[SqlTraits]:
             else:
                 calls.add("local")  # the pool undoes nothing of it
         elif kind == "string" and words[0] in ("create", "do"):
-            traits.copied_columns += tuple(
-                copied_columns(sql[start:end]) - {*traits.copied_columns}
-            )
+            traits.copied_columns |= copied_columns(sql[start:end])
             traits.custom_settings |= custom_settings(sql[start:end])
             if words[0] == "do":
                 names, _ = yield from read_body(_unquoted(sql[start:end]), is_sql=True)
                 traits.names_in_code |= names
         _note_word(words, kind, depth, traits)
+        last_end = end
         if end >= next_pause:  # a string can be a whole routine
             next_pause = end + BYTES_PER_STEP
             yield

@@ -133,7 +133,7 @@ class TransactionState:
             self.savepoints.check_caller(joined)
         checkout = self.checkout
         session = checkout.session
-        executions, writes = session.executions, session.writes
+        executions, writes = session.executions, session.likely_writes
         self.busy = True
         self._last_call = method, sql
         try:
@@ -207,7 +207,7 @@ class TransactionState:
             session.decode_json_by(None)
         if has_run and (commands or self.savepoints):
             lost = self.open_savepoints().note_call(
-                joined, commands, wrote=session.writes != writes
+                joined, commands, wrote=session.likely_writes != writes
             )
             self.abort_cause = self.abort_cause or lost
 
