@@ -171,13 +171,8 @@ def test_a_timeout_that_was_left_does_not_cancel_what_follows(portal, proxy, ids
     assert ids() == [1, 2]
 
 
-def test_a_late_cancellation_from_anyio_spares_what_it_shields(portal, proxy, ids):
-    async def work(pool, scope):
-        with scope:
-            await in_a_block(pool, 1)
-            with anyio.CancelScope(shield=True):
-                await in_a_call(pool, 2)
-            await anyio.sleep_forever()
+def cancelled_by_anyio_in_commit(portal, proxy, work, *, task_too=False):
+    """Gives the task in which `work(pool, scope)` has run."""
 
     async def main():
         async with trio_pgpool.asyncio.open_pool(proxy.dsn, size=1, grace=30) as pool:
@@ -187,12 +182,25 @@ def test_a_late_cancellation_from_anyio_spares_what_it_shields(portal, proxy, id
             task = asyncio.create_task(work(pool, scope))
             await asyncio.to_thread(portal.call, hold.reached)
             scope.cancel()
-            await Asyncio().until(task.cancelling)
+            if task_too:
+                task.cancel()
             portal.call(hold.release)
-            await task
-            assert scope.cancelled_caught
+            await asyncio.wait([task])
+            return task
 
-    asyncio.run(main())
+    return asyncio.run(main())
+
+
+def test_a_late_cancellation_from_anyio_spares_what_it_shields(portal, proxy, ids):
+    async def work(pool, scope):
+        with scope:
+            await in_a_block(pool, 1)
+            with anyio.CancelScope(shield=True):
+                await in_a_call(pool, 2)
+            await anyio.sleep_forever()
+        return scope.cancelled_caught
+
+    assert cancelled_by_anyio_in_commit(portal, proxy, work).result()
     assert ids() == [0, 1, 2]
 
 
@@ -202,20 +210,7 @@ def test_a_tasks_cancellation_is_not_lost_among_those_of_anyio(portal, proxy, id
             await in_a_block(pool, 1)
         await asyncio.sleep(0)
 
-    async def main():
-        async with trio_pgpool.asyncio.open_pool(proxy.dsn, size=1, grace=30) as pool:
-            await in_a_call(pool, 0)
-            await assert_whole(pool)
-            hold, scope = portal.call(proxy.hold_reply, COMMIT), anyio.CancelScope()
-            task = asyncio.create_task(work(pool, scope))
-            await asyncio.to_thread(portal.call, hold.reached)
-            scope.cancel()
-            task.cancel()
-            portal.call(hold.release)
-            await asyncio.wait([task])
-            assert task.cancelled()
-
-    asyncio.run(main())
+    assert cancelled_by_anyio_in_commit(portal, proxy, work, task_too=True).cancelled()
     assert ids() == [0, 1]
 
 
