@@ -187,3 +187,18 @@ def sole(error: BaseException) -> BaseException:
 def describe(error: BaseException) -> str:
     """One line about an error, for a message or a log."""
     return str(error).partition("\n")[0] or type(error).__name__
+
+
+def describe_for_log(error: BaseException) -> str:
+    """Without its text, if that could quote an argument, a literal or a setting's value."""
+    sqlstate = getattr(error, "sqlstate", None) or ""
+    # These classes name only objects, unless it is a syntax error, or a routine has raised it.
+    is_about_objects = sqlstate.startswith(("23", "25", "40", "42", "5")) and not (
+        isinstance(error, asyncpg.PostgresSyntaxError) or getattr(error, "context", None)
+    )
+    is_about_connection = isinstance(
+        error, ConnectError | ConnectionLost | PoolClosed | PoolTimeout
+    )
+    if is_about_objects or is_about_connection:
+        return describe(error)
+    return f"{type(error).__name__} ({sqlstate})" if sqlstate else type(error).__name__

@@ -9,7 +9,7 @@ import trio
 from fastapi import Depends, FastAPI
 from sqlalchemy import text
 
-from trio_pgpool import PoolDeadlock, PoolTimeout, Statement, open_pool
+from trio_pgpool import LaneError, PoolDeadlock, PoolTimeout, Statement, open_lanes, open_pool
 from trio_pgpool._supervisor import act_for, call_site
 from trio_pgpool.sqlalchemy import Session, create_engine
 
@@ -215,3 +215,18 @@ async def test_a_task_that_acts_for_another_caller_is_known_by_that_caller(pg_ds
                 nursery.start_soon(second_call)
         async with held(pool):  # a child task acts for nobody
             assert pool.holders()[0].task == "holder"
+
+
+async def test_the_log_quotes_no_value_of_a_failed_ticket_or_lane(pg_dsn, caplog):
+    with pytest.raises(KeyError) as caught:
+        async with open_pool(pg_dsn, size=1) as pool:
+            ticket = await pool.submit([Statement("select $1::text::int", ["hidden"])])
+            await until(lambda: ticket.done)
+            raise KeyError
+    assert "hidden" in caught.value.__notes__[0]
+    with pytest.raises(LaneError, match="hidden"):
+        async with open_lanes(pg_dsn, "items", ["id"]) as lanes:
+            await lanes.send(["hidden"])
+    assert "22P02" in caplog.text
+    assert "stopped: DataError" in caplog.text
+    assert "hidden" not in caplog.text

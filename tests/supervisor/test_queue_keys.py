@@ -202,6 +202,17 @@ async def test_10_000_waiters_with_a_key_each_are_all_served_or_leave_nothing(pg
         assert not (channel.queue.groups or channel.holders)
 
 
+async def test_a_full_queue_refuses_no_batch_that_was_accepted(pg_dsn):
+    async with open_pool(pg_dsn, size=1, max_waiting=0) as pool:
+        async with held(pool):
+            tickets = [await pool.submit([Statement("select 1")], **LOUD) for _ in range(3)]
+            await until(lambda: pool.statistics().tasks_waiting or tickets[0].done)
+            for options in (LOUD, QUIET):
+                with pytest.raises(PoolOverloaded):
+                    await pool.execute("select", **options)
+        assert [(await ticket.result())[0].rows for ticket in tickets] == [[(1,)]] * 3
+
+
 async def test_one_key_s_tickets_do_not_keep_another_s_waiting(pg_dsn):
     async with open_pool(pg_dsn, size=2, max_per_key=1) as pool:
         async with held(pool, **LOUD):

@@ -156,6 +156,16 @@ def test_quick_queries_of_one_key_do_not_hide_how_long_anothers_take():
     assert started.count(None) < len(started) / 20
 
 
+def test_after_a_stall_long_reports_do_not_keep_quick_queries_looking_too_late():
+    queue = trained(1)
+    for _ in range(10):  # seconds, in each of which two connections serve reports and two the rest
+        for seconds in [1, 1, *[0.005] * 400]:
+            waiter(queue, deadline=0.5)
+            queue.release(queue.pop(0), seconds)
+    first, _ = waiter(queue, "a", deadline=0.5), waiter(queue, "b", deadline=0.5)
+    assert queue.pop(0) is first
+
+
 def test_a_burst_that_fits_its_deadline_is_served_whole():
     assert all(end for _, end in simulate([(n / 5000, None, 0.03, 0.4) for n in range(52)]))
 

@@ -30,7 +30,7 @@ from .._config import (
     for_own_connections,
     make_endpoint,
 )
-from .._errors import LaneError, PoolClosed, describe, involves, is_only
+from .._errors import LaneError, PoolClosed, describe, describe_for_log, involves, is_only
 from .._log import logger
 from .._mistakes import opener
 from .._supervisor import Supervisor
@@ -314,7 +314,8 @@ class Lanes:
         except Exception as error:
             if self._failure is None and not isinstance(error, PoolClosed):
                 self._failure = error
-                logger.error("the lanes to %s stopped: %s", self._writer.table, describe(error))
+                why = describe_for_log(error)
+                logger.error("the lanes to %s stopped: %s", self._writer.table, why)
         finally:
             for other in self._scopes:
                 other.cancel()

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import trio
 
-from .._errors import PoolClosed, describe
+from .._errors import PoolClosed, describe, describe_for_log
 from .._log import logger
 from .._supervisor import Site, Supervisor, Turns, act_for, call_site
 from .._transaction import Result
@@ -118,9 +118,8 @@ class Submissions:
         if self._failures_not_kept:
             summary += f"; {self._failures_not_kept} more failed, read or not"
         if leaving_with is not None:
-            summary += f"; the first: {describe(errors[0])}"
-            logger.error("%s", summary)
-            leaving_with.add_note(summary)
+            logger.error("%s; the first: %s", summary, describe_for_log(errors[0]))
+            leaving_with.add_note(f"{summary}; the first: {describe(errors[0])}")
         elif len(errors) == 1:
             errors[0].add_note("from a submitted batch whose ticket nobody read")
             raise errors[0]

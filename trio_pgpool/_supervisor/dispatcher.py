@@ -90,7 +90,7 @@ class Dispatcher:
             request.caller.custom_sleep_data = request  # for `is_deadlocked`
             if refusals.is_deadlocked(request, channel):
                 request.refuse(refusals.deadlock(request))
-            elif self.tasks_waiting > self._limits.max_waiting:
+            elif self.tasks_waiting > self._limits.max_waiting and not request.background:
                 self._shed(request)
             if request.is_answered:
                 request.caller.custom_sleep_data = None
@@ -134,7 +134,10 @@ class Dispatcher:
             channel.wake_resting()
 
     def _shed(self, newcomer: Checkout) -> None:
-        """Refuse a request of the key with the longest queue, unless room is about to be made."""
+        """Refuse a request of the key with the longest queue, unless room is about to be made.
+
+        Submitted work is spared. It has been accepted, and at most `size` of it waits here.
+        """
         channel, key = channel_of(newcomer), newcomer.key
         coming = [w for w in channel.workers if w.is_nearly_free]
         if channel.queue.room(newcomer.group) <= 0:
@@ -148,7 +151,8 @@ class Dispatcher:
                 queue, group = other.queue, longest
         self.overloads += 1
         error = refusals.overloaded(self.tasks_waiting - 1, group.waiting - 1)
-        queue.least_missed(group, newcomer.arrived_at).refuse(error)
+        chosen = queue.least_missed(group, newcomer.arrived_at)
+        (newcomer if chosen.background else chosen).refuse(error)
 
     @enable_ki_protection
     async def time_out(self, channel: RequestChannel) -> NoReturn:

@@ -23,6 +23,8 @@ from typing import Any, Generic, TypeVar
 from .ranking import Rank, Ranking
 
 _RECENT = 32  # how many holding times are kept
+# In seconds of holding. Or a high estimate would sample only long transactions, and so stay high.
+_LONGEST_UNSAMPLED = 0.05
 # A waiter needs this much more time than nine in ten of them. Above 1, the estimate also grows
 # when deadlines cut all of them short, so we never go on serving waiters with just as little left.
 _MARGIN = 1.25
@@ -182,7 +184,7 @@ class WaitQueue(Generic[W]):
         # Sampled by the time held, or one tenant's quick queries would crowd out all the others'.
         held = now - waiter.served_at
         self._unsampled += held
-        if self._unsampled >= self._usual / 2:
+        if self._unsampled >= self._usual / 2 or self._unsampled >= _LONGEST_UNSAMPLED:
             self._holding_times.append(held)
             self._unsampled = 0.0
         group = waiter.group
