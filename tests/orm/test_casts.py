@@ -97,7 +97,8 @@ def expressions(draw, name):
         pairs.append((apply(value, column), f"{literal} {sign} {name}"))
     if "/" in operators:
         pairs.append((column / (column * value), f"{name} / ({name} * {literal})"))
-    if name != "count":  # a fraction for an array of integers is refused
+    # A fraction for an array of integers is refused, and an array of real is sent as just that.
+    if name not in ("count", "real", "single"):
         many = TYPED.c[f"{name}_list"]
         pairs.append((sa.func.unnest(sa.literal([value], many.type)), literal))
     return pairs
@@ -176,5 +177,5 @@ async def test_an_array_of_floats_is_compared_as_its_own_type(engine, kind):
     async with engine.begin() as connection:
         await connection.run_sync(table.create)
         await connection.execute(table.insert().values(all=[0.5]))
-        found = select(table).where(table.c.all.contains([0.5]), table.c.all == [0.5])
+        found = select(table).where(table.c.all.contains([0.5]), table.c.all.in_([[0.5]]))
         assert await connection.scalar(found) == [0.5]

@@ -8,7 +8,7 @@ such a cast names the bare type, and the column's limits apply only when a value
 import re
 from typing import Any
 
-from sqlalchemy import ARRAY, Float, Numeric
+from sqlalchemy import Float, Numeric
 from sqlalchemy.dialects.postgresql import DOMAIN
 from sqlalchemy.dialects.postgresql.asyncpg import PGCompiler_asyncpg
 from sqlalchemy.types import NullType
@@ -20,10 +20,11 @@ _INTERVAL_FIELDS = r"(?: (?:year|month|day|hour|minute|second|to))*"
 _BARE_TYPES = [
     (re.compile(rf"(?:{pattern})(?=$|\[| with| collate)", re.IGNORECASE), bare)
     for pattern, bare in [
-        (rf"(numeric|decimal|float|timestamp|timestamptz|time|timetz){_MODIFIER}", r"\1"),
+        (rf"(numeric|decimal|timestamp|timestamptz|time|timetz){_MODIFIER}", r"\1"),
         (rf"(varchar|character varying|varbit|bit varying){_MODIFIER}", r"\1"),
         (rf"interval{_INTERVAL_FIELDS}(?:{_MODIFIER})?", "INTERVAL"),
-        ("real", "FLOAT"),
+        # An array stays as it is, since no comparison takes both a real[] and a float8[].
+        (rf"(?:real|float{_MODIFIER})(?!\[)", "FLOAT"),
         # Without a length, CHAR and BIT mean a length of one.
         (rf"(?:n?char|character)(?:{_MODIFIER})?", "BPCHAR"),
         (rf"bit(?:{_MODIFIER})?", '"bit"'),
@@ -33,16 +34,6 @@ _JSON = re.compile(r"JSONB?((?:\[\])*)")
 
 
 class Compiler(PGCompiler_asyncpg):
-    _is_between_arrays = False
-
-    def visit_binary(self, binary: Any, *args: Any, **options: Any) -> Any:
-        outer = self._is_between_arrays
-        self._is_between_arrays = self._is_array(binary.left) and self._is_array(binary.right)
-        try:
-            return super().visit_binary(binary, *args, **options)  # type: ignore[no-untyped-call]
-        finally:
-            self._is_between_arrays = outer
-
     def render_bind_cast(self, type_: Any, dbapi_type: Any, sqltext: str) -> str:
         while isinstance(dbapi_type, DOMAIN):  # whose base type may have a length
             dbapi_type = dbapi_type.data_type._unwrapped_dialect_impl(self.dialect)
@@ -76,14 +67,8 @@ class Compiler(PGCompiler_asyncpg):
             return text
         return f"{text}::{self._bare_name(kind)}"
 
-    def _is_array(self, operand: Any) -> bool:
-        kind = getattr(operand, "type", None)  # the list of an IN or a BETWEEN may have none
-        return kind is not None and isinstance(kind._unwrapped_dialect_impl(self.dialect), ARRAY)
-
     def _bare_name(self, kind: Any) -> str:
         name: str = super().render_bind_cast(kind, kind, "").removeprefix("::")  # type: ignore[no-untyped-call]
-        if self._is_between_arrays and name.upper().startswith(("REAL[", "FLOAT(")):
-            return name  # no comparison takes both a real[] and a float8[]
         for pattern, bare in _BARE_TYPES:
             if found := pattern.match(name):
                 return found.expand(bare) + name[found.end() :]
