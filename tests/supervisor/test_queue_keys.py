@@ -213,6 +213,19 @@ async def test_a_full_queue_refuses_no_batch_that_was_accepted(pg_dsn):
         assert [(await ticket.result())[0].rows for ticket in tickets] == [[(1,)]] * 3
 
 
+async def test_a_loud_key_s_ticket_does_not_turn_the_refusal_to_a_quiet_key(pg_dsn):
+    async with open_pool(pg_dsn, size=1, max_waiting=3) as pool:
+        async with trio.open_nursery() as nursery, held(pool):
+            callers = Callers(pool, nursery)
+            await callers.add("first", **LOUD)
+            await callers.add("second", **LOUD)
+            ticket = await pool.submit([Statement("select 1")], **LOUD)
+            await until(lambda: pool.statistics().tasks_waiting == 3)
+            await callers.add("quiet", **QUIET)
+        assert callers.refused == ["second"]
+        assert (await ticket.result())[0].rows == [(1,)]
+
+
 async def test_one_key_s_tickets_do_not_keep_another_s_waiting(pg_dsn):
     async with open_pool(pg_dsn, size=2, max_per_key=1) as pool:
         async with held(pool, **LOUD):

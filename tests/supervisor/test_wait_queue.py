@@ -18,6 +18,7 @@ from trio_pgpool._supervisor.wait_queue import Waiter, WaitQueue, patience
 def waiter(queue, key=None, at=0.0, deadline=inf, nested=False):
     one = Waiter()
     one.key, one.arrived_at, one.deadline, one.nested = key, at, deadline, nested
+    one.background = False
     queue.add(one)
     return one
 

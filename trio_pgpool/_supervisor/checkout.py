@@ -53,7 +53,7 @@ class Checkout(Waiter):
     """
 
     __slots__ = (
-        *("_cleaned", "_is_asleep", "background", "borrower", "caller", "channel", "dropped"),
+        *("_cleaned", "_is_asleep", "borrower", "caller", "channel", "dropped"),
         *("is_answered", "needs_cleanup", "refusal", "released", "session", "site", "task"),
         "worker",
     )

@@ -150,9 +150,10 @@ class Dispatcher:
             if longest is not None and longest.waiting > group.waiting:
                 queue, group = other.queue, longest
         self.overloads += 1
-        error = refusals.overloaded(self.tasks_waiting - 1, group.waiting - 1)
         chosen = queue.least_missed(group, newcomer.arrived_at)
-        (newcomer if chosen.background else chosen).refuse(error)
+        is_longest_of_several = chosen is not None and group.waiting < self.tasks_waiting
+        error = refusals.overloaded(self.tasks_waiting - 1, blames_key=is_longest_of_several)
+        (chosen or newcomer).refuse(error)
 
     @enable_ki_protection
     async def time_out(self, channel: RequestChannel) -> NoReturn:

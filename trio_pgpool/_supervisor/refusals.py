@@ -66,9 +66,9 @@ def deadlock(request: Checkout) -> PoolDeadlock:
     )
 
 
-def overloaded(waiting: int, of_that_key: int) -> PoolOverloaded:
+def overloaded(waiting: int, *, blames_key: bool) -> PoolOverloaded:
     message = f"{waiting} tasks already wait for a connection (max_waiting)"
-    if of_that_key < waiting:
+    if blames_key:
         message += ", and no queue_key has more of them than this transaction's"
     return PoolOverloaded(f"{message}; shed some load")
 

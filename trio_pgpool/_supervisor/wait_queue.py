@@ -38,12 +38,16 @@ def patience(held: int) -> float:
 
 
 class Waiter:
-    __slots__ = ("arrived_at", "deadline", "group", "key", "nested", "number", "served_at")
+    __slots__ = (
+        *("arrived_at", "background", "deadline", "group", "key", "nested", "number"),
+        "served_at",
+    )
 
     key: Hashable
     arrived_at: float
     deadline: float
     nested: bool  # its task already holds a connection
+    background: bool  # submitted work, which has been accepted already
     # The queue sets the rest.
     group: Group[Any]
     number: int
@@ -225,10 +229,19 @@ class WaitQueue(Generic[W]):
         found = self._by_length.least()
         return found and found[1]
 
-    def least_missed(self, group: Group[W], now: float) -> W:
-        """Whom to refuse of that key: one who is too late anyway, or else the last to come."""
+    def least_missed(self, group: Group[W], now: float) -> W | None:
+        """Whom to refuse of that key: one who is too late anyway, or else the last to come.
+
+        Submitted work is spared, so this gives None if the key has no other.
+        """
         oldest = group.oldest()
-        return group.newest() if oldest.nested or self._can_finish(oldest, now) else oldest
+        if not (oldest.nested or oldest.background or self._can_finish(oldest, now)):
+            return oldest
+        newest_of_each_kind = [
+            next((waiter for waiter in reversed(kind) if not waiter.background), None)
+            for kind in (group.timed, group.untimed)
+        ]
+        return max(filter(None, newest_of_each_kind), key=_number, default=None)
 
     def _choose(self, now: float) -> W | None:
         for waiter in self.nested:
