@@ -190,15 +190,12 @@ def describe(error: BaseException) -> str:
 
 
 def describe_for_log(error: BaseException) -> str:
-    """Without its text, if that could quote an argument, a literal or a setting's value."""
-    sqlstate = getattr(error, "sqlstate", None) or ""
-    # These classes name only objects, unless it is a syntax error, or a routine has raised it.
-    is_about_objects = sqlstate.startswith(("23", "25", "40", "42", "5")) and not (
-        isinstance(error, asyncpg.PostgresSyntaxError) or getattr(error, "context", None)
-    )
-    is_about_connection = isinstance(
-        error, ConnectError | ConnectionLost | PoolClosed | PoolTimeout
-    )
-    if is_about_objects or is_about_connection:
+    """Only errors about the connection keep their text.
+
+    A statement's error can quote an argument, a literal or a setting's value, whatever its
+    SQLSTATE: even the name in `relation "x" does not exist` may be the argument of `nextval`.
+    """
+    if isinstance(error, ConnectError | ConnectionLost | PoolClosed | PoolTimeout):
         return describe(error)
+    sqlstate = getattr(error, "sqlstate", None)
     return f"{type(error).__name__} ({sqlstate})" if sqlstate else type(error).__name__

@@ -80,7 +80,8 @@ async def test_a_batch_that_keeps_failing_says_why(pg_dsn, admin, caplog):
             await lanes.send((1,))
             await until(lambda: lanes.statistics().retries > 1)
             raise KeyError
-    assert caplog.text.count("will be sent again: not today") == 1
+    assert caplog.text.count("will be sent again: SerializationError (40001)") == 1
+    assert "not today" not in caplog.text  # a trigger's message may quote the row
 
 
 async def test_the_blocks_own_error_is_the_cause_also_after_a_bad_row(pg_dsn):

@@ -217,16 +217,19 @@ async def test_a_task_that_acts_for_another_caller_is_known_by_that_caller(pg_ds
             assert pool.holders()[0].task == "holder"
 
 
-async def test_the_log_quotes_no_value_of_a_failed_ticket_or_lane(pg_dsn, caplog):
+@pytest.mark.parametrize(
+    ("sql", "sqlstate"), [("select $1::text::int", "22P02"), ("select nextval($1::text)", "42P01")]
+)
+async def test_the_log_quotes_no_value_of_a_failed_ticket_or_lane(pg_dsn, caplog, sql, sqlstate):
     with pytest.raises(KeyError) as caught:
         async with open_pool(pg_dsn, size=1) as pool:
-            ticket = await pool.submit([Statement("select $1::text::int", ["hidden"])])
+            ticket = await pool.submit([Statement(sql, ["hidden"])])
             await until(lambda: ticket.done)
             raise KeyError
     assert "hidden" in caught.value.__notes__[0]
     with pytest.raises(LaneError, match="hidden"):
         async with open_lanes(pg_dsn, "items", ["id"]) as lanes:
             await lanes.send(["hidden"])
-    assert "22P02" in caplog.text
+    assert sqlstate in caplog.text
     assert "stopped: DataError" in caplog.text
     assert "hidden" not in caplog.text

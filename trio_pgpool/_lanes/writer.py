@@ -12,7 +12,7 @@ import trio
 from .._backoff import delays
 from .._bulk import Destination, Upsert
 from .._config import BeginOptions
-from .._errors import ConnectError, describe, is_retryable
+from .._errors import ConnectError, describe, describe_for_log, is_retryable
 from .._log import QuietLog
 from .._supervisor import Supervisor
 from .._transaction import TransactionState
@@ -91,7 +91,7 @@ class Writer:
                         await self._send(state, rows, row_by_row=row_by_row)
                     self.setback = None
                     return True
-                self.setback = _no_answer(patience)
+                self.setback = why = _no_answer(patience)
                 patience *= 2  # so that a server that is merely slow gets through in the end
             except BadRow as bad:
                 self.bad_rows[bad.error] = rows[bad.position]
@@ -107,14 +107,14 @@ class Writer:
                     if repeats or (self.upsert.target.in_order and _is_about_a_row(error)):
                         row_by_row = True
                         continue
-                self.setback = describe(error)
+                self.setback, why = describe(error), describe_for_log(error)
                 timeouts += isinstance(error, asyncpg.QueryCanceledError)
                 if timeouts == _MOST_TIMEOUTS:
                     raise
                 if is_final:
                     await self._find_bad_row(rows, error, row_by_row=row_by_row)
                     raise
-            self._log.warn("%s: a batch failed, and will be sent again: %s", self.setback)
+            self._log.warn("%s: a batch failed, and will be sent again: %s", why)
             await trio.sleep(next(pauses))
             self.retries += 1
 
