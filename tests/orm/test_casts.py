@@ -179,3 +179,15 @@ async def test_an_array_of_floats_is_compared_as_its_own_type(engine, kind):
         await connection.execute(table.insert().values(all=[0.5]))
         found = select(table).where(table.c.all.contains([0.5]), table.c.all.in_([[0.5]]))
         assert await connection.scalar(found) == [0.5]
+
+
+@pytest.mark.parametrize("kind", [sa.REAL(), sa.Float(24)])
+async def test_a_float_matches_a_real_only_when_it_is_cast(engine, kind):
+    one, many = sa.Column("one", kind), sa.Column("many", pg.ARRAY(kind))
+    table = sa.Table("scores", sa.MetaData(), one, many)
+    async with engine.begin() as connection:
+        await connection.run_sync(table.create)
+        await connection.execute(table.insert().values(one=0.1, many=[0.1]))
+        for value, expected in [(0.1, (False, False, None)), (sa.cast(0.1, kind), (True, True, 1))]:
+            found = select(one == value, one.in_([value, 7]), sa.func.array_position(many, value))
+            assert (await connection.execute(found)).one() == expected
