@@ -62,6 +62,7 @@ class Route:
     proxy: FaultProxy
     pool: Pool
     settles_at: int  # how many connections stay logged in when nothing runs
+    forwards_cancels_late: bool = False
     # Whether transfers stay long on the server, so that a late cancel request would hit one.
     lingering: bool = False
     has_outages: bool = False  # whether the server restarts in this round

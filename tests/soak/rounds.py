@@ -51,7 +51,8 @@ async def soak(rig, seconds, seed, report, on_round):
             if imitate:
                 proxy.forward_cancels_late(0.02)
             pool = await enter(open_pool(proxy.dsn, **_POOL_OPTIONS, **options))
-            routes.append(Route(name, proxy, pool, 0 if "idle_timeout" in options else POOL_SIZE))
+            settles_at = 0 if "idle_timeout" in options else POOL_SIZE
+            routes.append(Route(name, proxy, pool, settles_at, forwards_cancels_late=bool(imitate)))
         lanes_proxy = await enter(open_fault_proxy(rig.url(rig.server, "writer", "lanes")))
         failovers = await enter(open_failovers(random.Random(seed), report))
         await _Rounds(rig, routes, lanes_proxy, failovers, seed, report).run(seconds, on_round)

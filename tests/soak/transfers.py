@@ -101,19 +101,24 @@ class Transfer:
 
     async def savepoint(self):
         decoy = self._ledger.new_number()
-        async with self._pool.transaction(settings=self._settings) as tx:
-            await tx.execute(_INSPECT, self._tenant)
-            self._ledger.record(decoy, self.route.name, "savepoint", "undone by a savepoint")
-            with (
-                contextlib.suppress(asyncpg.DivisionByZeroError),
-                trio.move_on_after(self._rng.uniform(0, 0.02)),
-            ):
+        timeout = trio.CancelScope(relative_deadline=self._rng.uniform(0, 0.02))
+        try:
+            async with self._pool.transaction(settings=self._settings) as tx:
+                await tx.execute(_INSPECT, self._tenant)
+                self._ledger.record(decoy, self.route.name, "savepoint", "undone by a savepoint")
+                with contextlib.suppress(asyncpg.DivisionByZeroError), timeout:
+                    async with tx.savepoint():
+                        await tx.execute(_TRANSFER, decoy, *self._row[1:], self._pause)
+                        await tx.execute("select 1 / 0")
                 async with tx.savepoint():
-                    await tx.execute(_TRANSFER, decoy, *self._row[1:], self._pause)
-                    await tx.execute("select 1 / 0")
-            async with tx.savepoint():
-                await tx.execute(_TRANSFER, *self._row, self._pause)
-            await self._leave_litter(tx)
+                    await tx.execute(_TRANSFER, *self._row, self._pause)
+                await self._leave_litter(tx)
+        except asyncpg.QueryCanceledError:
+            # A proxy that delays a cancel request by over 0.2 s lets it hit a later statement of
+            # the transaction that sent it (docs/hosted.md). Nothing may be stored then.
+            if timeout.cancelled_caught and self.route.forwards_cancels_late:
+                return "hit by its own late cancel"
+            raise
 
     async def cursor(self):
         async with self._pool.transaction(settings=self._settings) as tx:
