@@ -230,6 +230,20 @@ async def test_an_idle_connection_vouches_for_the_server_with_no_login(hosts, mo
     assert (first.logins, second.logins) == (2, 0)
 
 
+async def test_a_reply_that_is_not_yet_overdue_is_awaited_before_any_login(hosts, monkeypatch):
+    """As when the only other session has just begun a look at the catalog."""
+    first, second, dsn = hosts
+    monkeypatch.setattr(failover, "_PING_SECONDS", 600)
+    monkeypatch.setattr(failover, "OVERDUE_SECONDS", 2)
+    async with open_pool(dsn, size=2, **PATIENT) as pool, pool.transaction() as tx:
+        await write(tx)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pool.execute, "select pg_sleep(3.5)")
+            await trio.sleep(1)
+            await tx.execute("do $$ begin perform pg_sleep(1.8); end $$")
+    assert (first.logins, second.logins) == (2, 0)
+
+
 async def test_one_dead_link_to_a_primary_that_answers_moves_nothing(forked, hosts):
     first, _, dsn = hosts
 

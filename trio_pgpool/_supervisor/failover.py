@@ -159,13 +159,14 @@ class FailoverMonitor:
                 now = monotonic()
                 if now - self._heard_at(suspect) < OVERDUE_SECONDS:
                     continue
-                if self._has_idle_session(suspect):
+                can_ping = self._has_idle_session(suspect)
+                if not can_ping and now < self._false_alarm_at + 2 * pause:
+                    continue
+                if can_ping or self._was_just_asked(suspect, now):
                     with self._errands.posted(_ping):
                         seconds = max(_PING_SECONDS, self._login_seconds)
                         if not await self._stays_silent(suspect, now, seconds):
                             continue
-                elif now < self._false_alarm_at + 2 * pause:
-                    continue
                 if await self._inquire(suspect, now):
                     self._false_alarm_at = monotonic()
                     pause = min(2 * pause, _LONGEST_PAUSE / 2)
@@ -181,6 +182,11 @@ class FailoverMonitor:
             member.term == self._primary.term and member.login.session.state == "clean"
             for member in self._members_of(suspect)
         )
+
+    def _was_just_asked(self, suspect: _Suspect, now: float) -> bool:
+        """A reply that is not yet overdue would tell as much as a ping's, and save a login."""
+        sessions = (member.login.session for member in self._members_of(suspect))
+        return any(now - OVERDUE_SECONDS < one.waiting_since < math.inf for one in sessions)
 
     async def _inquire(self, suspect: _Suspect, since: float) -> bool:
         """Log in everywhere, until the matter is settled. True if the suspect let us in."""
