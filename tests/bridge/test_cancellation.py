@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import random
 import signal
@@ -270,7 +271,7 @@ def blocking_function(pool, number):
 
 
 @pytest.mark.parametrize("write", [blocking_block, blocking_call, blocking_function])
-def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids):
+def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids, request):
     def interrupt(frame, event, _):
         nonlocal points
         is_ours = frame.f_code.co_filename != __file__
@@ -279,6 +280,9 @@ def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids):
             if points > number:
                 raise KeyboardInterrupt
 
+    # A collection runs weak references' callbacks at any point, and Python ignores their errors.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     reported, postponed = [], 0
     with trio_pgpool.sync.open_pool(pg_dsn, size=1) as pool:
         for number in itertools.count():
