@@ -175,7 +175,7 @@ async def test_only_a_failure_that_nobody_read_is_raised_at_exit(dsn):
 
 
 async def test_an_unread_failure_does_not_replace_the_blocks_own_error(pg_dsn, caplog):
-    with pytest.raises(KeyError, match='1 submitted batches failed.*"unread"'):
+    with pytest.raises(KeyError, match=r'1 submitted batches failed.*"unread"'):
         async with open_pool(pg_dsn) as pool:
             await pool.submit([Statement("table unread")])
             raise KeyError
