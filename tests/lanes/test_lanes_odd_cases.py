@@ -11,7 +11,7 @@ import trio
 
 from trio_pgpool import ConnectError, LaneError, open_lanes
 
-from ..support import meanwhile, until
+from ..support import meanwhile, until, waiting_for
 
 
 async def test_send_nowait_is_not_refused_because_another_task_sends(pg_dsn, admin):
@@ -82,6 +82,28 @@ async def test_a_batch_that_keeps_failing_says_why(pg_dsn, admin, caplog):
             raise KeyError
     assert caplog.text.count("will be sent again: SerializationError (40001)") == 1
     assert "not today" not in caplog.text  # a trigger's message may quote the row
+
+
+@pytest.mark.parametrize("other_lane_commits", [False, True])
+async def test_the_reason_outlasts_an_attempt_that_closing_ends(pg_dsn, admin, other_lane_commits):
+    await admin.execute("""
+        create sequence attempts;
+        create function refuse() returns trigger language plpgsql as $$ begin
+            if nextval('attempts') = 1 then raise 'not today' using errcode = '40001'; end if;
+            perform pg_sleep(600);
+        end $$;
+        create trigger refuse before insert on items
+        for each row when (new.id = 1) execute function refuse();
+    """)
+    with pytest.raises(LaneError, match="not today") as caught:
+        async with open_lanes(pg_dsn, "items", ["id"], grace=1) as lanes:
+            await lanes.send((1,))
+            await waiting_for(admin)
+            if other_lane_commits:
+                await lanes.send((2,))
+                await until(lambda: lanes.statistics().rows_written)
+            raise KeyError
+    assert caught.value.unwritten == [(1,)]
 
 
 async def test_the_blocks_own_error_is_the_cause_also_after_a_bad_row(pg_dsn):

@@ -20,6 +20,7 @@ class Lane:
         self.written = 0
         self.batches = 0
         self.uncertain = 0  # rows at the front whose COMMIT got no answer
+        self.setback: str | None = None  # why the batch at the front has had to be sent again
         self.senders = trio.StrictFIFOLock()  # those that found no room
         self.is_awaited = False  # the first of them waits for it, and must not be overtaken
         self.progress = trio.lowlevel.ParkingLot()
@@ -74,16 +75,21 @@ class Lane:
             if len(batch) == len(self.rows):
                 self._oldest_at = trio.current_time()
             try:
-                if not await writer.write(batch):  # it must go in smaller batches, all due now
+                if not await writer.write(batch, self._note_setback):
+                    # It must go in smaller batches, which are all due now.
                     self._hurry_until = max(self._hurry_until, self.written + len(batch))
                     continue
             except CommitUnknown:
                 self.uncertain = len(batch)
                 raise
             del self.rows[: len(batch)]
+            self.setback = None
             self.written += len(batch)
             self.batches += 1
             self.progress.unpark_all()
+
+    def _note_setback(self, why: str) -> None:
+        self.setback = why
 
     async def _until_due(self) -> None:
         while len(self.rows) < self._batch_rows and self.written >= self._hurry_until:

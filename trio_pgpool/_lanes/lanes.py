@@ -343,8 +343,9 @@ class Lanes:
             uncertain += lane.rows[: lane.uncertain]
             unwritten += lane.rows[lane.uncertain :]
         why = describe(self._failure) if self._failure else "the last drain ran out of time (grace)"
-        if self._writer.setback and not self._failure:
-            why += f", after an attempt had failed ({self._writer.setback})"
+        setbacks = [lane.setback for lane in self._lanes if lane.setback]
+        if setbacks and not self._failure:
+            why += f", after an attempt had failed ({setbacks[0]})"
         error = LaneError(
             f"the lanes to {self._writer.table} stopped: {why}. {len(unwritten)} rows are in "
             f"this error's `unwritten`, and {len(uncertain)} in `uncertain`",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import asyncpg
 import trio
@@ -41,7 +41,6 @@ class Writer:
         self.supervisor = supervisor
         self.table = table
         self.retries = 0
-        self.setback: str | None = None  # why the latest attempt failed
         self.bad_rows: dict[Exception, Row] = {}  # by the error that `write` raised
         self.most_rows = sys.maxsize  # in a batch
         self._options = options
@@ -75,8 +74,11 @@ class Writer:
                 await trio.sleep(pause)
         raise ConnectError(f"an empty COPY into {self.table} got {problem}", retryable=True)
 
-    async def write(self, rows: list[Row]) -> bool:
-        """Returns once the rows are committed, or gives False if `most_rows` is now fewer."""
+    async def write(self, rows: list[Row], on_setback: Callable[[str], object]) -> bool:
+        """Returns once the rows are committed, or gives False if `most_rows` is now fewer.
+
+        `on_setback` is told why, before each further attempt.
+        """
         pauses, patience = delays(*_RETRY_DELAYS), self._patience
         timeouts = 0
         row_by_row = self.upsert is not None and self.upsert.target.row_by_row
@@ -89,9 +91,8 @@ class Writer:
                     async with state:
                         attempt.relative_deadline = patience
                         await self._send(state, rows, row_by_row=row_by_row)
-                    self.setback = None
                     return True
-                self.setback = why = _no_answer(patience)
+                why = why_for_log = _no_answer(patience)
                 patience *= 2  # so that a server that is merely slow gets through in the end
             except BadRow as bad:
                 self.bad_rows[bad.error] = rows[bad.position]
@@ -107,14 +108,15 @@ class Writer:
                     if repeats or (self.upsert.target.in_order and _is_about_a_row(error)):
                         row_by_row = True
                         continue
-                self.setback, why = describe(error), describe_for_log(error)
+                why, why_for_log = describe(error), describe_for_log(error)
                 timeouts += isinstance(error, asyncpg.QueryCanceledError)
                 if timeouts == _MOST_TIMEOUTS:
                     raise
                 if is_final:
                     await self._find_bad_row(rows, error, row_by_row=row_by_row)
                     raise
-            self._log.warn("%s: a batch failed, and will be sent again: %s", why)
+            on_setback(why)
+            self._log.warn("%s: a batch failed, and will be sent again: %s", why_for_log)
             await trio.sleep(next(pauses))
             self.retries += 1
 
