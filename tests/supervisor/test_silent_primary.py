@@ -6,6 +6,7 @@ The pools here have no time limit that could end a wait, so only a failover move
 import contextlib
 import itertools
 import socket
+import time
 from functools import partial
 
 import pytest
@@ -234,13 +235,24 @@ async def test_a_reply_that_is_not_yet_overdue_is_awaited_before_any_login(hosts
     """As when the only other session has just begun a look at the catalog."""
     first, second, dsn = hosts
     monkeypatch.setattr(failover, "_PING_SECONDS", 600)
-    monkeypatch.setattr(failover, "OVERDUE_SECONDS", 2)
+    monkeypatch.setattr(failover, "OVERDUE_SECONDS", 600)
     async with open_pool(dsn, size=2, **PATIENT) as pool, pool.transaction() as tx:
         await write(tx)
+        workers = pool._supervisor._workers
+        holds = first.hold_request(b"overdue"), first.hold_request(b"recent")
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(pool.execute, "select pg_sleep(3.5)")
-            await trio.sleep(1)
-            await tx.execute("do $$ begin perform pg_sleep(1.8); end $$")
+            nursery.start_soon(pool.execute, "select 'overdue'")
+            await holds[0].reached()
+            nursery.start_soon(tx.execute, "select 'recent'")
+            await holds[1].reached()
+            # The sessions' records are moved into the past, so that no real wait decides the test.
+            overdue, recent = sorted(
+                (one.session.stream for one in workers), key=lambda stream: stream.waiting_since
+            )
+            overdue.heard_at = recent.heard_at = overdue.fresh_until = time.monotonic() - 1000
+            await until(lambda: workers[0].server.errands.waiting or first.logins > 2)
+            for hold in holds:
+                hold.release()
     assert (first.logins, second.logins) == (2, 0)
 
 
