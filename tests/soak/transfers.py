@@ -116,7 +116,8 @@ class Transfer:
         except asyncpg.QueryCanceledError:
             # A proxy that delays a cancel request by over 0.2 s lets it hit a later statement of
             # the transaction that sent it (docs/hosted.md). Nothing may be stored then.
-            if timeout.cancelled_caught and self.route.forwards_cancels_late:
+            is_late = timeout.cancelled_caught and trio.current_time() > timeout.deadline + 0.2
+            if is_late and self.route.forwards_cancels_late:
                 return "hit by its own late cancel"
             raise
 
