@@ -214,7 +214,7 @@ async def test_a_full_queue_refuses_no_batch_that_was_accepted(pg_dsn):
 
 
 async def test_a_loud_key_s_ticket_does_not_turn_the_refusal_to_a_quiet_key(pg_dsn):
-    async with open_pool(pg_dsn, size=1, max_waiting=3) as pool:
+    async with open_pool(pg_dsn, size=1, max_waiting=2) as pool:
         async with trio.open_nursery() as nursery, held(pool):
             callers = Callers(pool, nursery)
             await callers.add("first", **LOUD)
@@ -224,6 +224,20 @@ async def test_a_loud_key_s_ticket_does_not_turn_the_refusal_to_a_quiet_key(pg_d
             await callers.add("quiet", **QUIET)
         assert callers.refused == ["second"]
         assert (await ticket.result())[0].rows == [(1,)]
+
+
+@pytest.mark.parametrize("max_waiting", [1, 2, 3])
+async def test_tickets_take_no_place_in_a_full_queue(pg_dsn, max_waiting):
+    async with open_pool(pg_dsn, size=3, max_waiting=max_waiting) as pool:
+        await all_idle(pool)
+        async with trio.open_nursery() as nursery, held(pool), held(pool), held(pool):
+            callers = Callers(pool, nursery)
+            for _ in range(3):
+                await pool.submit([Statement("select 1")], **LOUD)
+            await until(lambda: pool.statistics().tasks_waiting == 3)
+            for number in range(max_waiting + 1):
+                await callers.add(number, **QUIET)
+        assert (sorted(callers.served), callers.refused) == ([*range(max_waiting)], [max_waiting])
 
 
 async def test_one_key_s_tickets_do_not_keep_another_s_waiting(pg_dsn):

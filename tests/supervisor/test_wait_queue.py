@@ -15,10 +15,10 @@ import pytest
 from trio_pgpool._supervisor.wait_queue import Waiter, WaitQueue, patience
 
 
-def waiter(queue, key=None, at=0.0, deadline=inf, nested=False):
+def waiter(queue, key=None, at=0.0, deadline=inf, nested=False, background=False):
     one = Waiter()
     one.key, one.arrived_at, one.deadline, one.nested = key, at, deadline, nested
-    one.background = False
+    one.background = background
     queue.add(one)
     return one
 
@@ -66,7 +66,8 @@ def test_each_choice_is_the_one_that_the_rules_name(seed):
         action = rng.random()
         if action < (0.5 if step % 500 < 300 else 0.1):
             deadline = rng.choice([inf, now + rng.uniform(0.01, 0.3)])
-            waiting.append(waiter(queue, rng.randrange(keys), now, deadline, rng.random() < 0.03))
+            nested, background = rng.random() < 0.03, rng.random() < 0.2
+            waiting.append(waiter(queue, rng.randrange(keys), now, deadline, nested, background))
         elif len(holding) < 6 and action < 0.85:
             expected = by_the_rules(waiting, holding, now, most, needed=0.1)
             assert queue.could_serve(1) == (expected is not None)
@@ -79,8 +80,13 @@ def test_each_choice_is_the_one_that_the_rules_name(seed):
             one.served_at = now - 0.08  # so that the estimate stays as it is
             queue.release(one, now)
         if waiting and rng.random() < 0.1:
-            lengths = Counter(one.key for one in waiting)
-            assert lengths[queue.longest().key] == max(lengths.values())
+            lengths = Counter(one.key for one in waiting if not one.background)
+            assert queue.refusable == lengths.total()
+            if lengths:
+                assert lengths[queue.longest().key] == max(lengths.values())
+                assert not queue.least_missed(queue.longest(), now).background
+            else:
+                assert queue.longest() is None
         assert set(queue.groups) == {one.key for one in waiting + holding}
     for one in waiting:
         queue.discard(one)

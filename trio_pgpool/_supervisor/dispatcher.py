@@ -51,6 +51,10 @@ class Dispatcher:
     def tasks_waiting(self) -> int:
         return len(self.writes.queue.waiters) + len(self.reads.queue.waiters)
 
+    @property
+    def _refusable(self) -> int:
+        return self.writes.queue.refusable + self.reads.queue.refusable
+
     def forked(self) -> None:
         self._thread = None
 
@@ -90,7 +94,7 @@ class Dispatcher:
             request.caller.custom_sleep_data = request  # for `is_deadlocked`
             if refusals.is_deadlocked(request, channel):
                 request.refuse(refusals.deadlock(request))
-            elif self.tasks_waiting > self._limits.max_waiting and not request.background:
+            elif self._refusable > self._limits.max_waiting and not request.background:
                 self._shed(request)
             if request.is_answered:
                 request.caller.custom_sleep_data = None
@@ -136,24 +140,24 @@ class Dispatcher:
     def _shed(self, newcomer: Checkout) -> None:
         """Refuse a request of the key with the longest queue, unless room is about to be made.
 
-        Submitted work is spared. It has been accepted, and at most `size` of it waits here.
+        Submitted work is neither counted nor refused. It has been accepted, and at most `size` of
+        it waits here.
         """
         channel, key = channel_of(newcomer), newcomer.key
         coming = [w for w in channel.workers if w.is_nearly_free]
         if channel.queue.room(newcomer.group) <= 0:
             coming = [w for w in coming if w.checkout and w.checkout.key == key]
-        if self.tasks_waiting - len(coming) <= self._limits.max_waiting:
+        if self._refusable - len(coming) <= self._limits.max_waiting:
             return
         queue, group = channel.queue, newcomer.group
         for other in self._channels:
             longest = other.queue.longest()
-            if longest is not None and longest.waiting > group.waiting:
+            if longest is not None and longest.refusable > group.refusable:
                 queue, group = other.queue, longest
         self.overloads += 1
-        chosen = queue.least_missed(group, newcomer.arrived_at)
-        is_longest_of_several = chosen is not None and group.waiting < self.tasks_waiting
-        error = refusals.overloaded(self.tasks_waiting - 1, blames_key=is_longest_of_several)
-        (chosen or newcomer).refuse(error)
+        waiting = self._refusable
+        error = refusals.overloaded(waiting - 1, blames_key=group.refusable < waiting)
+        queue.least_missed(group, newcomer.arrived_at).refuse(error)
 
     @enable_ki_protection
     async def time_out(self, channel: RequestChannel) -> NoReturn:

@@ -12,7 +12,8 @@ class _Turn(Waiter):
     __slots__ = ("begun",)
 
     def __init__(self, key: Hashable) -> None:
-        self.key, self.arrived_at, self.deadline, self.nested = key, trio.current_time(), inf, False
+        self.key, self.arrived_at, self.deadline = key, trio.current_time(), inf
+        self.nested = self.background = False
         self.begun = trio.Event()
 
 

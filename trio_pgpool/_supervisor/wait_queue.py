@@ -60,12 +60,13 @@ W = TypeVar("W", bound=Waiter)
 class Group(Generic[W]):
     """One key's waiters, each kind oldest first, and the number of connections that it holds."""
 
-    __slots__ = ("held", "key", "passed_over_at", "timed", "untimed")
+    __slots__ = ("held", "key", "passed_over_at", "submitted", "timed", "untimed")
 
     key: Hashable
 
     def __init__(self) -> None:
         self.held = 0
+        self.submitted = 0  # how many of the waiters are `background`
         self.passed_over_at = inf
         self.timed: OrderedDict[W, None] = OrderedDict()
         self.untimed: OrderedDict[W, None] = OrderedDict()
@@ -73,6 +74,10 @@ class Group(Generic[W]):
     @property
     def waiting(self) -> int:
         return len(self.timed) + len(self.untimed)
+
+    @property
+    def refusable(self) -> int:
+        return self.waiting - self.submitted
 
     def oldest(self) -> W:
         if not (self.timed and self.untimed):
@@ -98,7 +103,7 @@ class WaitQueue(Generic[W]):
         self.groups: dict[Hashable, Group[W]] = {}
         self.max_per_key = max_per_key
         self._partner: WaitQueue[W] | None = None
-        self._count = 0
+        self._count = self._submitted = 0
         self._changed: set[Group[W]] = set()  # since the rankings were last told
         self._is_ranked = False  # the rankings may hold groups
         self._spare: Group[W] | None = None
@@ -110,6 +115,11 @@ class WaitQueue(Generic[W]):
         self._by_patience = Ranking(self._rank_by_patience, everyone)
         self._by_length = Ranking(self._rank_by_length, everyone)
         self._rankings = (self._by_oldest, self._by_newest, self._by_patience, self._by_length)
+
+    @property
+    def refusable(self) -> int:
+        """How many wait, apart from submitted work, which has been accepted already."""
+        return len(self.waiters) - self._submitted
 
     def share_limit(self, other: WaitQueue[W]) -> None:
         """Count what a key holds through either queue towards `max_per_key`."""
@@ -128,12 +138,16 @@ class WaitQueue(Generic[W]):
         (group.untimed if waiter.deadline == inf else group.timed)[waiter] = None
         if waiter.nested:
             self.nested[waiter] = None
+        if waiter.background:
+            self._count_submitted(group, +1)
         self._changed.add(group)
 
     def discard(self, waiter: W) -> None:
         group = waiter.group
         del self.waiters[waiter], (group.untimed if waiter.deadline == inf else group.timed)[waiter]
         self.nested.pop(waiter, None)
+        if waiter.background:
+            self._count_submitted(group, -1)
         if group.held or group.waiting:
             self._changed.add(group)
             return
@@ -176,6 +190,8 @@ class WaitQueue(Generic[W]):
         del waiters[waiter], (group.untimed if waiter.deadline == inf else group.timed)[waiter]
         if waiter.nested:
             del self.nested[waiter]
+        if waiter.background:
+            self._count_submitted(group, -1)
         waiter.served_at = now
         group.held += 1
         group.passed_over_at = inf
@@ -224,16 +240,13 @@ class WaitQueue(Generic[W]):
         return False
 
     def longest(self) -> Group[W] | None:
-        """The key with the most waiters. Of several, the one that was joined last."""
+        """The key with the most refusable waiters. Of several, the one that was joined last."""
         self._update_rankings()
         found = self._by_length.least()
         return found and found[1]
 
-    def least_missed(self, group: Group[W], now: float) -> W | None:
-        """Whom to refuse of that key: one who is too late anyway, or else the last to come.
-
-        Submitted work is spared, so this gives None if the key has no other.
-        """
+    def least_missed(self, group: Group[W], now: float) -> W:
+        """Whom to refuse of that key: one who is too late anyway, or else the last to come."""
         oldest = group.oldest()
         if not (oldest.nested or oldest.background or self._can_finish(oldest, now)):
             return oldest
@@ -241,7 +254,11 @@ class WaitQueue(Generic[W]):
             next((waiter for waiter in reversed(kind) if not waiter.background), None)
             for kind in (group.timed, group.untimed)
         ]
-        return max(filter(None, newest_of_each_kind), key=_number, default=None)
+        return max(filter(None, newest_of_each_kind), key=_number)
+
+    def _count_submitted(self, group: Group[W], change: int) -> None:
+        group.submitted += change
+        self._submitted += change
 
     def _choose(self, now: float) -> W | None:
         for waiter in self.nested:
@@ -298,7 +315,7 @@ class WaitQueue(Generic[W]):
         return group.passed_over_at + patience(group.held), first.number
 
     def _rank_by_length(self, group: Group[W]) -> Rank | None:
-        return (-group.waiting, -group.newest().number) if group.waiting else None
+        return (-group.refusable, -group.newest().number) if group.refusable else None
 
     def _update_rankings(self) -> None:
         for ranking in self._rankings:
