@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import itertools
 import random
 import signal
 import sys
@@ -17,6 +16,7 @@ import trio
 import trio_pgpool.asyncio
 import trio_pgpool.sync
 from trio_pgpool import CommitUnknown, TransactionAborted
+from trio_pgpool._bridge import from_threads
 
 from ..support import COMMIT, FOREVER, quiet, until, waiting_for
 from .callers import (
@@ -271,33 +271,40 @@ def blocking_function(pool, number):
 
 
 @pytest.mark.parametrize("write", [blocking_block, blocking_call, blocking_function])
-def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids, request):
+def test_ctrl_c_at_each_point_where_python_can_raise_it(write, pg_dsn, ids, request, monkeypatch):
     def interrupt(frame, event, _):
         nonlocal points
         is_ours = frame.f_code.co_filename != __file__
         if event in ("call", "c_return") and is_ours and not _is_finalizing(frame):
             points += 1
-            if points > number:
+            if points > spared:
                 raise KeyboardInterrupt
 
+    # The next call is to raise a postponed Ctrl-C, however long this thread is held up before it.
+    monkeypatch.setattr(from_threads, "_SECONDS_POSTPONED", 600)
     # A collection runs weak references' callbacks at any point, and Python ignores their errors.
     gc.disable()
     request.addfinalizer(gc.enable)
-    reported, postponed = [], 0
+    reported, postponed, spared = [], 0, 0
     with trio_pgpool.sync.open_pool(pg_dsn, size=1) as pool:
-        for number in itertools.count():
+        for number in range(10_000):
             points = 0
             try:
                 sys.setprofile(interrupt)
                 write(pool, number)
                 sys.setprofile(None)
                 reported.append(number)
-                if points <= number:
-                    break
+                if points <= spared:
+                    if postponed:
+                        break
+                    # A thread that finds its answers ready passes fewer points, so this write can
+                    # have got through before the last points of a longer one were tried.
+                    spared //= 2
+                    continue
                 postponed += 1
                 pool.fetchval("select 1")
             except KeyboardInterrupt:
-                pass
+                spared += 1
             else:
                 pytest.fail("Ctrl-C was lost")
             assert pool.fetchval("select 1", timeout=20) == 1
