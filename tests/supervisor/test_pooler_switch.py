@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ from trio_pgpool import PoolTimeout, open_pool
 from trio_pgpool._prepared import catalog
 from trio_pgpool.testing import open_fault_proxy, temporary_pgbouncer
 
-from ..support import all_idle
+from ..support import all_idle, until
 from .test_failover import PORT
 from .test_replicas import catch_up, insert, paused, read
 
@@ -51,6 +52,12 @@ async def test_a_token_from_the_new_primary_is_served_there(
 async def test_a_token_is_not_served_by_a_standby_that_lacks_it(
     needs_pgbouncer, shared_pair, steady_catalog
 ):
+    async def is_refused_for(token):
+        """The time may also run out in the queue, while the pool follows the switch."""
+        with pytest.raises(PoolTimeout) as caught:
+            await read(pool, number, after=token)
+        return "after=" in str(caught.value)
+
     primary, standby = shared_pair
     await catch_up(primary, standby)
     async with switchable(primary, wait_timeout=0.3) as (pool, proxy), paused(standby):
@@ -58,9 +65,7 @@ async def test_a_token_is_not_served_by_a_standby_that_lacks_it(
         before = await pool.position()
         proxy.retarget(standby.host, standby.port)
         for token in (before, await pool.position()):
-            # The time may also run out while the pool logs in again, to follow the switch.
-            with pytest.raises(PoolTimeout, match=r"after=|has not answered yet"):
-                await read(pool, number, after=token)
+            await until(partial(is_refused_for, token))
 
 
 @pytest.mark.parametrize("noticed_by", ["a ping", "a look at the catalog"])
