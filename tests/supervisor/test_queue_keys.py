@@ -226,6 +226,36 @@ async def test_a_loud_key_s_ticket_does_not_turn_the_refusal_to_a_quiet_key(pg_d
         assert (await ticket.result())[0].rows == [(1,)]
 
 
+async def test_a_ticket_does_not_hide_a_waiter_who_is_too_late(pg_dsn, mock_clock):
+    async with open_pool(pg_dsn, size=1, health_interval=600, max_waiting=2) as pool:
+        async with pool.transaction():
+            mock_clock.jump(10)
+        async with trio.open_nursery() as nursery, held(pool):
+            callers = Callers(pool, nursery)
+            await pool.submit([Statement("select 1")])
+            await trio.testing.wait_all_tasks_blocked()
+            for name, within in [("too late", 5), ("older", 20), ("newer", 20)]:
+                await callers.add(name, within)
+    assert callers.refused == ["too late"]
+
+
+async def test_a_key_s_waiters_for_the_primary_and_for_replicas_are_one_queue(pg_dsn):
+    servers = pg_dsn, Server(pg_dsn, replica=True)
+    async with open_pool(*servers, size=1, max_waiting=9) as pool:
+        await all_idle(pool)
+        async with trio.open_nursery() as nursery, held(pool), held(pool, replica=True):
+            callers = Callers(pool, nursery)
+            for key, replica, count in [
+                ("loud", False, 2),
+                ("loud", True, 2),
+                ("writer", False, 3),
+                ("reader", True, 3),
+            ]:
+                for _ in range(count):
+                    await callers.add(key, queue_key=key, replica=replica)
+    assert callers.refused == ["loud"]
+
+
 @pytest.mark.parametrize("max_waiting", [1, 2, 3])
 async def test_tickets_take_no_place_in_a_full_queue(pg_dsn, max_waiting):
     async with open_pool(pg_dsn, size=3, max_waiting=max_waiting) as pool:

@@ -212,11 +212,28 @@ def test_a_deadline_that_was_moved_does_not_turn_the_queue_round_for_ever():
 
 def test_the_limit_can_span_two_queues():
     writes, reads = WaitQueue(1), WaitQueue(1)
-    writes.share_limit(reads)
+    writes.share_limits(reads)
     first, second = waiter(writes, "a"), waiter(reads, "a")
     assert (writes.pop(0), reads.pop(0)) == (first, None)
     writes.release(first, 1)
     assert reads.pop(1) is second
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_key_s_length_spans_two_queues(seed):
+    rng, queues = random.Random(seed), (WaitQueue(), WaitQueue())
+    queues[0].share_limits(queues[1])
+    for _ in range(2000):
+        queue, action = rng.choice(queues), rng.random()
+        if action < 0.5:
+            waiter(queue, rng.randrange(6), background=rng.random() < 0.2)
+        elif queue.waiters and action < 0.75:
+            queue.discard(rng.choice(list(queue.waiters)))
+        elif queue.waiters:
+            queue.release(queue.pop(0), 0.01)
+        lengths = Counter(one.key for each in queues for one in each.waiters if not one.background)
+        found = [lengths[group.key] for each in queues if (group := each.longest())]
+        assert max(found, default=0) == max(lengths.values(), default=0)
 
 
 def test_a_key_is_let_go_with_its_last_transaction():

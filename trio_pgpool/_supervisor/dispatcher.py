@@ -34,7 +34,7 @@ class Dispatcher:
         self.writes = RequestChannel(limits, holders, self._channels)
         self.reads = RequestChannel(limits, holders, self._channels)  # for replicas
         self._channels += [self.writes, self.reads]
-        self.writes.queue.share_limit(self.reads.queue)
+        self.writes.queue.share_limits(self.reads.queue)
         self.closing = False
         self.timeouts = self.overloads = 0
         self.abandoned = AbandonedWaits()
@@ -152,11 +152,11 @@ class Dispatcher:
         queue, group = channel.queue, newcomer.group
         for other in self._channels:
             longest = other.queue.longest()
-            if longest is not None and longest.refusable > group.refusable:
+            if longest is not None and other.queue.length(longest) > queue.length(group):
                 queue, group = other.queue, longest
         self.overloads += 1
         waiting = self._refusable
-        error = refusals.overloaded(waiting - 1, blames_key=group.refusable < waiting)
+        error = refusals.overloaded(waiting - 1, blames_key=queue.length(group) < waiting)
         queue.least_missed(group, newcomer.arrived_at).refuse(error)
 
     @enable_ki_protection

@@ -16,7 +16,8 @@ find it otherwise are updated only then, which is O(log n) a step when spread ov
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -94,6 +95,12 @@ def _number(waiter: Waiter) -> int:
     return waiter.number
 
 
+def _first_refusable(kinds: Iterable[Iterable[W]]) -> Iterator[W]:
+    """Of each kind that has one."""
+    for kind in kinds:
+        yield from islice((waiter for waiter in kind if not waiter.background), 1)
+
+
 class WaitQueue(Generic[W]):
     """A waiter is added, and then either discarded, or popped and later released."""
 
@@ -121,10 +128,9 @@ class WaitQueue(Generic[W]):
         """How many wait, apart from submitted work, which has been accepted already."""
         return len(self.waiters) - self._submitted
 
-    def share_limit(self, other: WaitQueue[W]) -> None:
-        """Count what a key holds through either queue towards `max_per_key`."""
-        if self.max_per_key:
-            self._partner, other._partner = other, self
+    def share_limits(self, other: WaitQueue[W]) -> None:
+        """Count what a key has in either queue towards `max_per_key`, and towards its length."""
+        self._partner, other._partner = other, self
 
     def add(self, waiter: W) -> None:
         group = self.groups.get(waiter.key)
@@ -141,6 +147,8 @@ class WaitQueue(Generic[W]):
         if waiter.background:
             self._count_submitted(group, +1)
         self._changed.add(group)
+        if self._partner and self._partner.groups:
+            self._partner._changed_elsewhere(group.key)
 
     def discard(self, waiter: W) -> None:
         group = waiter.group
@@ -148,6 +156,8 @@ class WaitQueue(Generic[W]):
         self.nested.pop(waiter, None)
         if waiter.background:
             self._count_submitted(group, -1)
+        if self._partner and self._partner.groups:
+            self._partner._changed_elsewhere(group.key)
         if group.held or group.waiting:
             self._changed.add(group)
             return
@@ -196,8 +206,8 @@ class WaitQueue(Generic[W]):
         group.held += 1
         group.passed_over_at = inf
         self._changed.add(group)
-        if self._partner:
-            self._partner._held_elsewhere_changed(group.key)
+        if self._partner and self._partner.groups:
+            self._partner._changed_elsewhere(group.key)
         return waiter
 
     def release(self, waiter: Waiter, now: float) -> None:
@@ -209,8 +219,8 @@ class WaitQueue(Generic[W]):
             self._unsampled = 0.0
         group = waiter.group
         group.held -= 1
-        if self._partner:
-            self._partner._held_elsewhere_changed(group.key)
+        if self._partner and self._partner.groups:
+            self._partner._changed_elsewhere(group.key)
         if group.held or group.untimed or group.timed:
             self._changed.add(group)
             return
@@ -239,22 +249,24 @@ class WaitQueue(Generic[W]):
                 return True
         return False
 
+    def length(self, group: Group[W]) -> int:
+        """How many refusable waiters the key has, here and in the partner's queue."""
+        elsewhere = self._partner and self._partner.groups.get(group.key)
+        return group.refusable + (elsewhere.refusable if elsewhere else 0)
+
     def longest(self) -> Group[W] | None:
-        """The key with the most refusable waiters. Of several, the one that was joined last."""
+        """The key with the greatest `length`. Of several, the one that was joined last."""
         self._update_rankings()
         found = self._by_length.least()
         return found and found[1]
 
     def least_missed(self, group: Group[W], now: float) -> W:
         """Whom to refuse of that key: one who is too late anyway, or else the last to come."""
-        oldest = group.oldest()
-        if not (oldest.nested or oldest.background or self._can_finish(oldest, now)):
+        kinds = group.timed, group.untimed
+        oldest = min(_first_refusable(kinds), key=_number)
+        if not (oldest.nested or self._can_finish(oldest, now)):
             return oldest
-        newest_of_each_kind = [
-            next((waiter for waiter in reversed(kind) if not waiter.background), None)
-            for kind in (group.timed, group.untimed)
-        ]
-        return max(filter(None, newest_of_each_kind), key=_number)
+        return max(_first_refusable(map(reversed, kinds)), key=_number)
 
     def _count_submitted(self, group: Group[W], change: int) -> None:
         group.submitted += change
@@ -315,7 +327,7 @@ class WaitQueue(Generic[W]):
         return group.passed_over_at + patience(group.held), first.number
 
     def _rank_by_length(self, group: Group[W]) -> Rank | None:
-        return (-group.refusable, -group.newest().number) if group.refusable else None
+        return (-self.length(group), -group.newest().number) if group.refusable else None
 
     def _update_rankings(self) -> None:
         for ranking in self._rankings:
@@ -323,7 +335,7 @@ class WaitQueue(Generic[W]):
         self._changed.clear()
         self._is_ranked = True
 
-    def _held_elsewhere_changed(self, key: Hashable) -> None:
+    def _changed_elsewhere(self, key: Hashable) -> None:
         if group := self.groups.get(key):
             self._changed.add(group)
 
