@@ -106,6 +106,35 @@ async def test_the_reason_outlasts_an_attempt_that_closing_ends(pg_dsn, admin, o
     assert caught.value.unwritten == [(1,)]
 
 
+async def test_an_outage_that_began_between_batches_is_named(pg_proxy, caplog):
+    with pytest.raises(LaneError, match=f"while logins were failing.*{pg_proxy.port}") as caught:
+        async with open_lanes(pg_proxy.dsn, "items", ["id"], lanes=1, grace=1) as lanes:
+            pg_proxy.refuse()
+            pg_proxy.cut()
+            await until(lambda: "trying again" in caplog.text)
+            await lanes.send((1,))
+            raise KeyError
+    assert caught.value.unwritten == [(1,)]
+
+
+@pytest.mark.parametrize("sqlstate", ["08006", "40003"])
+async def test_an_error_that_leaves_a_commit_in_doubt_is_logged_without_its_text(
+    pg_dsn, admin, caplog, sqlstate
+):
+    await admin.execute(f"""
+        create function refuse() returns trigger language plpgsql
+        as $$ begin raise 'not %', new.note using errcode = '{sqlstate}'; end $$;
+        create constraint trigger refuse after insert on items
+        initially deferred for each row execute function refuse();
+    """)
+    with pytest.raises(LaneError) as caught:
+        async with open_lanes(pg_dsn, "items", ["id", "note"], lanes=1) as lanes:
+            await lanes.send((1, "hush-hush"))
+    assert "hush-hush" in str(caught.value.__cause__.__cause__)
+    assert sqlstate in caplog.text
+    assert "hush-hush" not in caplog.text
+
+
 async def test_the_blocks_own_error_is_the_cause_also_after_a_bad_row(pg_dsn):
     with pytest.raises(LaneError, match="null value") as caught:
         async with open_lanes(pg_dsn, "items", ["id"]) as lanes:

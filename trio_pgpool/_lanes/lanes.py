@@ -336,16 +336,21 @@ class Lanes:
     def _has_failed(self) -> bool:
         return any(lane.rows for lane in self._lanes)
 
+    def _why_out_of_time(self) -> str:
+        why = "the last drain ran out of time (grace)"
+        if setback := next((lane.setback for lane in self._lanes if lane.setback), None):
+            why += f", after an attempt had failed ({setback})"
+        if refusal := self._writer.supervisor.login_failure:
+            why += f", while logins were failing ({describe(refusal)})"
+        return why
+
     def _raise(self, leaving_with: BaseException | None = None) -> NoReturn:
         uncertain: list[Row] = []
         unwritten: list[Row] = []
         for lane in self._lanes:
             uncertain += lane.rows[: lane.uncertain]
             unwritten += lane.rows[lane.uncertain :]
-        why = describe(self._failure) if self._failure else "the last drain ran out of time (grace)"
-        setbacks = [lane.setback for lane in self._lanes if lane.setback]
-        if setbacks and not self._failure:
-            why += f", after an attempt had failed ({setbacks[0]})"
+        why = describe(self._failure) if self._failure else self._why_out_of_time()
         error = LaneError(
             f"the lanes to {self._writer.table} stopped: {why}. {len(unwritten)} rows are in "
             f"this error's `unwritten`, and {len(uncertain)} in `uncertain`",

@@ -7,7 +7,7 @@ from time import monotonic
 import asyncpg
 import trio
 
-from .._errors import TransactionAborted, describe
+from .._errors import TransactionAborted, describe_for_log
 from .._protocol import UNKNOWN_REPLY, Commands, Flight, messages
 from .._routes import keeping_session
 from .._sql import Effect
@@ -95,7 +95,8 @@ def is_in_doubt(session: Session, flight: Flight) -> bool:
     """For a flight that may have committed. If it is in doubt, the session is given up."""
     error = messages.read_error(flight.error) if flight.error else None
     if isinstance(error, _UNKNOWN_OUTCOME):
-        session.abort(describe(error), error)
+        # The reason is logged, and a trigger or a foreign server may have quoted a row.
+        session.abort(f"the answer was {describe_for_log(error)}", error)
     elif flight.status:
         return False
     session.hang_up("no answer came in time (grace)")

@@ -21,7 +21,7 @@ from .server_state import ServerState, introduce
 from .statistics import PoolStatistics, pool_statistics
 from .telemetry import PoolObserver, Telemetry
 from .worker import Worker
-from .worker_states import RETIRING, UP
+from .worker_states import FAILING, RETIRING, UP
 
 _SECONDS_AFTER_CTRL_C = 0.5
 # Enough to read a small catalog, so that the first transactions are as fast as later ones.
@@ -172,6 +172,11 @@ class Supervisor:
             ) from failures[0].__cause__
         with trio.move_on_after(_SECONDS_FOR_CATALOG):
             await self.until(lambda: not any(s.databases.are_being_read for s in self._servers))
+
+    @property
+    def login_failure(self) -> ConnectError | None:
+        """Why a worker is without a connection, if its last login failed."""
+        return next((w.server.last_failure for w in self._workers if w.state in FAILING), None)
 
     def _on_change(self) -> None:
         self.dispatcher.review()
