@@ -158,7 +158,13 @@ async def test_wait_ready_has_one_log_in(pg_dsn):
         assert pool.statistics().logins == 4
 
 
-async def test_a_resting_replica_is_used_and_a_dead_one_is_not(pg_dsn, pg_proxy):
+@pytest.fixture
+def prompt_entry(steady_catalog, monkeypatch):
+    """Connections that log out at once may leave the first look at the catalog unfinished."""
+    monkeypatch.setattr("trio_pgpool._supervisor.supervisor._SECONDS_FOR_CATALOG", 0)
+
+
+async def test_a_resting_replica_is_used_and_a_dead_one_is_not(pg_dsn, pg_proxy, prompt_entry):
     def transactions():
         return [server.transactions for server in pool.statistics().servers]
 
@@ -172,8 +178,9 @@ async def test_a_resting_replica_is_used_and_a_dead_one_is_not(pg_dsn, pg_proxy)
         assert transactions() == [1, 1]
 
 
-async def test_a_timeout_does_not_take_resting_connections_for_an_outage(pg_proxy):
-    async with open_pool(pg_proxy.dsn, idle_timeout=0.02, wait_timeout=0.3, max_per_key=1) as pool:
+async def test_a_timeout_does_not_take_resting_connections_for_an_outage(pg_proxy, prompt_entry):
+    # The holder's login must fit into `wait_timeout` too.
+    async with open_pool(pg_proxy.dsn, idle_timeout=0.02, wait_timeout=3, max_per_key=1) as pool:
         await all_logged_out(pool)
         async with held(pool):
             with pytest.raises(PoolTimeout, match="max_per_key") as caught:
