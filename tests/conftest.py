@@ -55,7 +55,10 @@ def collect_garbage():
 
 @pytest.fixture
 def steady_catalog(monkeypatch):
-    """The pool looks at the catalog at entry and after each change that it sees, and only then."""
+    """The pool looks at the catalog at entry and after each change that it sees, and only then.
+
+    A test with a short `wait_timeout` needs this, since a request may have to wait for a look.
+    """
     monkeypatch.setattr(catalog, "LOOK_INTERVAL", 3600)
     monkeypatch.setattr(catalog, "SHARE_OF_A_CORE", float("inf"))
     monkeypatch.setattr(supervisor, "_SECONDS_FOR_CATALOG", 30)

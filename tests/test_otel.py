@@ -292,7 +292,7 @@ async def test_levels_show_holders_and_waiters(sdk, pg_dsn):
             assert sdk.values("max") == {"main": 2}
 
 
-async def test_a_timeout_is_counted_for_the_pool_that_had_it(sdk, pg_dsn):
+async def test_a_timeout_is_counted_for_the_pool_that_had_it(sdk, pg_dsn, steady_catalog):
     async def wait_in_vain():
         async with outer.transaction():
             await full.fetch("select 1")

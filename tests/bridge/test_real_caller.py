@@ -59,7 +59,7 @@ async def test_the_queue_sees_each_deadline(api, pg_dsn):
 
 
 @through_both
-async def test_a_second_transaction_inside_the_first_is_a_deadlock(api, pg_dsn):
+async def test_a_second_transaction_inside_the_first_is_a_deadlock(api, pg_dsn, steady_catalog):
     async def other_caller():
         with pytest.raises(PoolTimeout):
             await pool.fetchval("select 1")
@@ -72,7 +72,7 @@ async def test_a_second_transaction_inside_the_first_is_a_deadlock(api, pg_dsn):
             await api.result(api.start(other_caller))
 
 
-def test_the_jobs_of_a_thread_pool_are_different_callers(pg_dsn):
+def test_the_jobs_of_a_thread_pool_are_different_callers(pg_dsn, steady_catalog):
     """FastAPI enters a dependency's block in one job, and goes on to another request's."""
     with trio_pgpool.sync.open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool:
         block = pool.transaction()

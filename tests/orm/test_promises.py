@@ -316,7 +316,7 @@ async def test_an_exception_comes_out_as_it_went_in(engine, proxy):
     assert error.__context__ is None
 
 
-async def test_the_pools_refusals_are_also_sqlalchemys(pg_dsn):
+async def test_the_pools_refusals_are_also_sqlalchemys(pg_dsn, steady_catalog):
     async with open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool:
         engine = create_engine(pool)
         async with held(pool), Session(engine) as session:

@@ -86,7 +86,7 @@ async def test_only_a_retryable_error_is_repeated_and_only_so_often(pool, code, 
     assert (caught.value.sqlstate, len(attempts)) == (code, expected)
 
 
-async def test_a_pool_timeout_is_not_repeated(pg_dsn):
+async def test_a_pool_timeout_is_not_repeated(pg_dsn, steady_catalog):
     async with open_pool(pg_dsn, size=1, wait_timeout=0.05) as pool, held(pool):
         with pytest.raises(PoolTimeout):
             await pool.run_transaction(lambda tx: tx.execute("select"))

@@ -21,9 +21,11 @@ def listing(*servers):
     return replace_dsn(servers[0].dsn, host=hosts, port=",".join(str(s.port) for s in servers))
 
 
-def turn_read_only(server):
-    server.sql("alter system set default_transaction_read_only = on")
-    server.sql("select pg_reload_conf()")
+async def turn_read_only(server):
+    """Have its successor ready first: the pool may notice at once, and then searches seldom."""
+    await in_thread(server.sql, "alter system set default_transaction_read_only = on")
+    await in_thread(server.sql, "select pg_reload_conf()")
+    await until(lambda: server.sql("show transaction_read_only").strip() == "on")
 
 
 async def all_at(pool, port):
@@ -142,13 +144,14 @@ async def test_connections_follow_a_promotion_after_the_primary_dies(own_pair):
 
 
 @pytest.mark.parametrize("found_by", ["write", "read", "ping"])
-async def test_all_connections_leave_a_primary_that_turns_read_only(own_pair, found_by):
+async def test_all_connections_leave_a_primary_that_turns_read_only(
+    own_pair, steady_catalog, found_by
+):
     primary, standby = own_pair
     interval = 0.05 if found_by == "ping" else 600
     async with open_pool(listing(primary, standby), size=2, health_interval=interval) as pool:
         await in_thread(standby.promote)
-        await in_thread(turn_read_only, primary)
-        await until(lambda: primary.sql("show transaction_read_only").strip() == "on")
+        await turn_read_only(primary)
         if found_by == "write":
             with pytest.raises(ConnectionLost, match="stopped being writable"):
                 await pool.run_transaction(write, attempts=1)
@@ -174,10 +177,9 @@ async def test_connections_follow_a_name_that_moves(own_pair):
     trio.socket.set_custom_hostname_resolver(Resolver())
     async with open_pool(primary.url(host="db.test"), size=2) as pool:
         assert await pool.run_transaction(write) == primary.port
-        await in_thread(turn_read_only, primary)
         await in_thread(standby.promote)
-        await until(lambda: primary.sql("show transaction_read_only").strip() == "on")
         Resolver.server = standby
+        await turn_read_only(primary)
         assert await pool.run_transaction(write) == standby.port
         assert await all_at(pool, standby.port)
 
@@ -186,9 +188,8 @@ async def test_failover_works_between_two_pgbouncers(needs_pgbouncer, own_pair):
     primary, standby = own_pair
     with temporary_pgbouncer(primary) as first, temporary_pgbouncer(standby) as second:
         async with open_pool(listing(first, second), size=2) as pool:
-            await in_thread(turn_read_only, primary)
             await in_thread(standby.promote)
-            await until(lambda: primary.sql("show transaction_read_only").strip() == "on")
+            await turn_read_only(primary)
             assert await pool.run_transaction(write) == standby.port
             assert await all_at(pool, standby.port)
 
