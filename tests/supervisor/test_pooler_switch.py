@@ -79,6 +79,8 @@ async def test_a_slow_query_on_the_new_primary_is_no_hang_of_the_old_one(
         proxy.retarget(forked[1].host, forked[1].port)
         for _ in range(3):  # pings and looks both ask for this
             await proxy.watch(b"pg_postmaster_start_time").reached()
+        # On a busy machine one look would follow another, and the pool would never be idle.
+        monkeypatch.setattr(catalog, "LOOK_INTERVAL", 3600)
         await all_idle(pool)
         assert await pool.fetchval(f"{PORT} from pg_sleep(2.5)") == forked[1].port
         assert pool.statistics().logins == 1
