@@ -77,19 +77,26 @@ async def _cut(proxy):
 
 
 async def _lose_commit(proxy, hold_back, lost_commits):
-    # A login and a reset hold the word too. So give logins some time first, and count it only once
-    # a caller has met it.
-    await trio.sleep(0.2)
-    if not proxy.sessions:
-        return False
-    before = lost_commits()
-    hold = hold_back(b"\0COMMIT")
-    reached = await _reached(hold)
-    hold.cut()
-    with trio.move_on_after(2 * GRACE):
-        while reached and lost_commits() == before:  # noqa: ASYNC110
-            await trio.sleep(0.02)
-    return reached and lost_commits() > before
+    """A login and a reset hold the word too, so a cut counts only once a caller has met it.
+
+    On a loaded machine the caller may learn of it only while the next cut is being tried.
+    """
+    give_up_at, before = trio.current_time() + PATIENCE, None
+    while before is None or lost_commits() <= before:
+        if trio.current_time() > give_up_at:
+            return False
+        await trio.sleep(0.2)  # for logins
+        if not proxy.sessions:
+            continue
+        hold = hold_back(b"\0COMMIT")
+        reached = await _reached(hold)
+        if reached and before is None:
+            before = lost_commits()
+        hold.cut()
+        with trio.move_on_after(2 * GRACE):
+            while reached and lost_commits() == before:  # noqa: ASYNC110
+                await trio.sleep(0.02)
+    return True
 
 
 async def _delay_cancels(rng, route):
